@@ -1,0 +1,1 @@
+"""Collators: they pad rows and make tensors."""

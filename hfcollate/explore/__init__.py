@@ -1,0 +1,1 @@
+"""Tools for looking at data and at a training setup."""

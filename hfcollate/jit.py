@@ -1,0 +1,25 @@
+"""The decorator for loops that NumPy can't express."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile `function` on first use. It releases the GIL, and is cached on disk where that is possible."""
+    try:
+        return numba.njit(function, nogil=True, cache=True)
+    except RuntimeError:  # neither the package nor the user's cache folder is writable
+        return numba.njit(function, nogil=True)
+
+
+def frozen(array: np.ndarray, dtype: Any = None) -> np.ndarray:
+    """A contiguous read-only view.
+
+    Numba compiles a kernel again for each mix of writable and read-only arguments, and Arrow's are read-only.
+    """
+    view = np.ascontiguousarray(array, dtype).view()
+    view.flags.writeable = False
+    return view

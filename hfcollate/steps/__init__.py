@@ -1,0 +1,1 @@
+"""Batched `datasets.map` functions that do the work on tokens."""

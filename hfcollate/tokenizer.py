@@ -1,0 +1,223 @@
+"""A frozen copy of what steps and collators need to know about the user's tokenizer."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import pickle
+import weakref
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+# Stand-ins for the texts in a template.
+FIRST, SECOND = -1, -2
+
+# A tokenizer class that overrides one of these does more than its JSON says.
+_ENCODING_METHODS = ("__call__", "_encode_plus", "_convert_encoding", "_switch_to_target_mode")
+
+Template = tuple[tuple[int, int], ...]  # (a token id, FIRST or SECOND; its type id)
+
+
+@dataclass(frozen=True, repr=False)
+class TokenizerSnapshot:
+    """The tokenizer as it was when a step was made: picklable, quick to hash, and untouched by later edits.
+
+    `json` is the backend's definition, without padding or truncation. A tokenizer that its JSON doesn't fully
+    describe, such as a slow one, is in `pickled` too. Both are None unless the vocabulary was asked for.
+    """
+
+    name: str
+    size: int  # the largest id + 1
+    bos_id: int | None
+    eos_id: int | None
+    pad_id: int | None
+    sep_id: int | None
+    unk_id: int | None
+    mask_id: int | None
+    special_ids: tuple[int, ...]
+    single: Template
+    pair: Template
+    bare_pair: Template  # a pair without special tokens
+    opening: tuple[int, ...]  # the frame that each window gets
+    closing: tuple[int, ...]
+    gives_type_ids: bool
+    pad_type_id: int
+    padding_side: str
+    truncation_side: str
+    split_special_tokens: bool
+    json: str | None = None
+    pickled: bytes | None = None
+    _original: Any = field(default=None, compare=False)  # (a weak reference to the tokenizer, its settings)
+
+    @classmethod
+    def of(cls, tok: Any, *, vocabulary: bool = True) -> TokenizerSnapshot:
+        if isinstance(tok, cls):
+            return tok
+        _require_tokenizer(tok)
+        backend = getattr(tok, "backend_tokenizer", None)
+        definition = _definition(backend) if backend is not None and vocabulary else None
+        needs_wrapper = vocabulary and (definition is None or _has_own_encoding(tok))
+        single, pair, bare_pair = _slow_templates(tok) if backend is None else _templates(backend)
+        added = tok.added_tokens_decoder
+        ids = [token for token, _ in single]
+        opening, closing = tuple(ids[: ids.index(FIRST)]), tuple(ids[ids.index(FIRST) + 1 :])
+        return cls(
+            name=type(tok).__name__,
+            size=_size(tok, backend, max(added, default=0)),
+            bos_id=tok.bos_token_id,
+            eos_id=tok.eos_token_id,
+            pad_id=tok.pad_token_id,
+            sep_id=tok.sep_token_id,
+            unk_id=tok.unk_token_id,
+            mask_id=tok.mask_token_id,
+            special_ids=tuple(
+                sorted(
+                    {*tok.all_special_ids, *opening, *closing, *(i for i, t in added.items() if t.special)}
+                    - {None}
+                )
+            ),
+            single=single,
+            pair=pair,
+            bare_pair=bare_pair,
+            opening=opening,
+            closing=() if _is_decoders_eos(tok, closing) else closing,
+            gives_type_ids="token_type_ids" in tok.model_input_names,
+            pad_type_id=tok.pad_token_type_id,
+            padding_side=tok.padding_side,
+            truncation_side=tok.truncation_side,
+            split_special_tokens=bool(getattr(tok, "split_special_tokens", False)),
+            json=definition,
+            pickled=pickle.dumps(tok) if needs_wrapper else None,
+            _original=(weakref.ref(tok), _settings(backend)) if definition else None,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {item.name: getattr(self, item.name) for item in fields(self) if item.compare}
+
+    def __repr__(self) -> str:
+        return f"<{self.name}, {self.size:,} ids>"
+
+    @property
+    def id_dtype(self) -> np.dtype:
+        return np.dtype(np.uint16 if self.size <= 2**16 else np.int32)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Names the vocabulary, for caches of engines and tables."""
+        return hashlib.sha256(self.pickled or (self.json or "").encode()).hexdigest()
+
+    def backend(self, split_special_tokens: bool = False) -> tokenizers.Tokenizer:
+        """The oracle: a `tokenizers.Tokenizer` for `json`. Ask anew for each use, and never change it.
+
+        It is the user's own while that still matches, because a copy takes up to a second to load.
+        """
+        tok = self._original and self._original[0]()
+        if tok is not None:
+            own = tok.backend_tokenizer
+            idle = own.truncation is None and own.padding is None
+            if idle and own.encode_special_tokens == split_special_tokens and _settings(own) == self._original[1]:
+                return own
+        return _load_backend(self.json, split_special_tokens)
+
+    def wrapper(self) -> Any:
+        """A private copy of the transformers tokenizer in `pickled`."""
+        return _load_wrapper(self.pickled)
+
+
+@functools.lru_cache(maxsize=4)
+def _load_backend(definition: str, split_special_tokens: bool) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(definition)
+    backend.encode_special_tokens = split_special_tokens
+    return backend
+
+
+_load_wrapper = functools.lru_cache(maxsize=4)(pickle.loads)
+
+
+def _require_tokenizer(tok: Any) -> None:
+    if hasattr(tok, "all_special_ids") and hasattr(tok, "model_input_names"):
+        return
+    if isinstance(tok, str):
+        remedy = f"Load it first: AutoTokenizer.from_pretrained({tok!r})."
+    elif isinstance(tok, tokenizers.Tokenizer):
+        remedy = "Wrap it: PreTrainedTokenizerFast(tokenizer_object=..., eos_token=...)."
+    elif hasattr(tok, "tokenizer"):
+        remedy = "Pass its .tokenizer."
+    else:
+        remedy = "Pass the result of AutoTokenizer.from_pretrained(...)."
+    raise TypeError(f"The first argument must be a transformers tokenizer, not a {type(tok).__name__}. {remedy}")
+
+
+def _has_own_encoding(tok: Any) -> bool:
+    from transformers import PreTrainedTokenizerFast
+
+    return any(
+        getattr(type(tok), name, None) is not getattr(PreTrainedTokenizerFast, name, None)
+        for name in _ENCODING_METHODS
+    )
+
+
+def _definition(backend: tokenizers.Tokenizer) -> str | None:
+    try:
+        text: str = backend.to_str()
+    except Exception:  # a component written in Python; tokenizers raises a bare Exception
+        return None
+    if backend.truncation is None and backend.padding is None:
+        return text
+    # Each call of the tokenizer leaves these behind. They come first, so the vocabulary needs no parsing.
+    head, marker, rest = text.partition(',"added_tokens":')
+    settings = json.loads(head + "}") | {"truncation": None, "padding": None}
+    return json.dumps(settings, separators=(",", ":"))[:-1] + marker + rest
+
+
+def _settings(backend: tokenizers.Tokenizer) -> tuple[Any, ...]:
+    """What a user can change in a backend that would change its bare ids."""
+    parts = (backend.normalizer, backend.pre_tokenizer, backend.post_processor)
+    return (
+        [part.__getstate__() for part in parts if part is not None],
+        repr(backend.get_added_tokens_decoder()),
+        backend.get_vocab_size(with_added_tokens=False),
+        [getattr(backend.model, name, None) for name in ("dropout", "unk_token", "max_input_chars_per_word")],
+    )
+
+
+def _size(tok: Any, backend: tokenizers.Tokenizer | None, largest_added: int) -> int:
+    size = len(tok)
+    if backend is not None and largest_added < size:
+        ends_there = backend.id_to_token(size - 1) is not None and backend.id_to_token(size) is None
+        if ends_there:  # spares a read of the whole vocabulary
+            return size
+    return int(max(tok.get_vocab().values())) + 1
+
+
+def _templates(backend: tokenizers.Tokenizer) -> list[Template]:
+    """Run the post-processor on two stand-in tokens, and see where they land."""
+    stand_ins = {2**31 - 1: FIRST, 2**31 - 2: SECOND}
+    probe = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip("ab", stand_ins, strict=True))))
+    if backend.post_processor is not None:
+        probe.post_processor = backend.post_processor
+    encodings = probe.encode("a"), probe.encode("a", "b"), probe.encode("a", "b", add_special_tokens=False)
+    return [
+        tuple((stand_ins.get(token, token), kind) for token, kind in zip(found.ids, found.type_ids, strict=True))
+        for found in encodings
+    ]
+
+
+def _slow_templates(tok: Any) -> list[Template]:
+    """Only the ids are known here: a slow tokenizer frames its rows and gives their types itself."""
+    build = getattr(tok, "build_inputs_with_special_tokens", None)
+    if build is None:
+        single = pair = [*tok.encode(""), FIRST]
+    else:
+        single, pair = build([FIRST]), build([FIRST], [SECOND])
+    return [tuple((token, 0) for token in ids) for ids in (single, pair, [FIRST, SECOND])]
+
+
+def _is_decoders_eos(tok: Any, closing: tuple[int, ...]) -> bool:
+    """Whether the template ends in an EOS that means "the document ends", which a cut window must not get."""
+    asked_for = tok.bos_token_id is not None or getattr(tok, "add_eos_token", False)
+    return closing == (tok.eos_token_id,) and tok.sep_token_id is None and bool(asked_for)

@@ -1,0 +1,41 @@
+"""Tokenizers and text that many tests share."""
+
+import functools
+from pydoc_data.topics import topics
+
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+NAMES = {
+    "gpt2": "openai-community/gpt2",
+    "roberta": "FacebookAI/roberta-base",
+    "modernbert": "answerdotai/ModernBERT-base",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "bert": "google-bert/bert-base-uncased",
+    "xlmr": "FacebookAI/xlm-roberta-base",
+    "t5": "google-t5/t5-small",
+}
+
+
+def fresh_tokenizer(name, **options):
+    """A tokenizer of the caller's own, which it may change."""
+    return AutoTokenizer.from_pretrained(NAMES.get(name, name), **options)
+
+
+load_tokenizer = functools.cache(fresh_tokenizer)
+
+
+@functools.cache
+def plain_tokenizer():
+    """The word "7" is id 7, up to 99. EOS is "E", id 0. It adds no special tokens and has no pad token."""
+    vocabulary = {"E": 0} | {str(number): number for number in range(1, 100)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="E"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="E")
+
+
+@functools.cache
+def paragraphs():
+    """Real English text that every Python has."""
+    found = (part for topic in topics.values() for part in topic.split("\n\n") if len(part) >= 100)
+    return list(dict.fromkeys(found))
