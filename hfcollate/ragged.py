@@ -143,10 +143,23 @@ class Ragged:
 
     def sums(self) -> np.ndarray:
         """Each row's total, as int64. For boolean values, how many are true."""
-        totals = np.zeros(len(self), np.int64)
+        return self._reduce(np.add, np.int64)
+
+    def any_in_row(self) -> np.ndarray:
+        return self._reduce(np.logical_or, np.bool_)
+
+    def _reduce(self, operation: np.ufunc, dtype: Any) -> np.ndarray:
+        results = np.zeros(len(self), dtype)
         filled = self.lengths > 0
-        totals[filled] = np.add.reduceat(self.values, self.starts[filled], dtype=np.int64)
-        return totals
+        results[filled] = operation.reduceat(self.values, self.starts[filled], dtype=dtype)
+        return results
+
+    def holds_at(self, positions: np.ndarray, room: np.ndarray, tokens: tuple[int, ...]) -> np.ndarray:
+        """Whether `tokens` stand at each row's flat position. A row with less `room` doesn't hold them."""
+        found = room >= len(tokens)
+        for offset, token in enumerate(tokens):
+            found[found] = self.values[positions[found] + offset] == token
+        return found
 
     def slice(self, start: int, stop: int) -> Ragged:
         offsets = self.offsets[start : stop + 1]
@@ -197,6 +210,8 @@ class Layout:
         return Layout(self.starts, self.lengths, self.offsets[groups])
 
     def gather(self, source: np.ndarray, inserted: Any = ()) -> Ragged:
+        if self._is_whole(len(source)):
+            return Ragged(source, self.offsets)
         shape = source.shape[1:]
         extra = np.asarray(inserted, source.dtype)
         if extra.ndim < source.ndim:  # one number fills a token's whole vector
@@ -211,6 +226,12 @@ class Layout:
             out.reshape(-1).view(np.uint8),
         )
         return Ragged(out, self.offsets)
+
+    def _is_whole(self, size: int) -> bool:
+        """Whether the ranges spell out the source as it is, so that only the offsets change."""
+        if self.offsets[-1] != size:
+            return False
+        return bool(((self.starts == offsets_of(self.lengths)[:-1]) | (self.lengths == 0)).all())
 
 
 @kernel

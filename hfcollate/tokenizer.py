@@ -75,10 +75,7 @@ class TokenizerSnapshot:
             unk_id=tok.unk_token_id,
             mask_id=tok.mask_token_id,
             special_ids=tuple(
-                sorted(
-                    {*tok.all_special_ids, *opening, *closing, *(i for i, t in added.items() if t.special)}
-                    - {None}
-                )
+                sorted({*tok.all_special_ids, *opening, *closing, *(i for i, t in added.items() if t.special)} - {None})
             ),
             single=single,
             pair=pair,
@@ -156,8 +153,7 @@ def _has_own_encoding(tok: Any) -> bool:
     from transformers import PreTrainedTokenizerFast
 
     return any(
-        getattr(type(tok), name, None) is not getattr(PreTrainedTokenizerFast, name, None)
-        for name in _ENCODING_METHODS
+        getattr(type(tok), name, None) is not getattr(PreTrainedTokenizerFast, name, None) for name in _ENCODING_METHODS
     )
 
 

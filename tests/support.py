@@ -1,6 +1,7 @@
 """Tokenizers and text that many tests share."""
 
 import functools
+import importlib
 from pydoc_data.topics import topics
 
 import tokenizers
@@ -39,3 +40,9 @@ def paragraphs():
     """Real English text that every Python has."""
     found = (part for topic in topics.values() for part in topic.split("\n\n") if len(part) >= 100)
     return list(dict.fromkeys(found))
+
+
+def run_example(name, *argv):
+    """Run `examples/<name>.py` in this process. Gives its `Trainer` and the losses that it logged."""
+    trainer = importlib.import_module(name).main([str(word) for word in argv])
+    return trainer, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

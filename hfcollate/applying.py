@@ -1,0 +1,104 @@
+"""`apply`: steps fused into one cached `Dataset.map`."""
+
+from __future__ import annotations
+
+import json
+import logging
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from datasets.fingerprint import Hasher
+
+from hfcollate.reader import Reader
+from hfcollate.row_format import write_table
+from hfcollate.schema import features_after, require_dataset
+from hfcollate.steps.base import Context, Step, require_steps, run_steps
+from hfcollate.streams import apply_to_stream
+from hfcollate.tally import Dropped, Tally
+
+logger = logging.getLogger("hfcollate")
+
+BATCH_BYTES = 16 * 2**20  # part of the result: rows are joined and packed within a batch
+
+
+def apply(ds: Any, *steps: Step, num_proc: int | None = None) -> Any:
+    """Run `steps` in turn on a `Dataset`, a `DatasetDict` or a stream, and return one of the same kind.
+
+    Only the last step's rows are written, to the `datasets` cache. The result doesn't depend on `num_proc`.
+    What was dropped is logged once, to the logger "hfcollate".
+
+    >>> from hfcollate import Tokenize, Window
+    >>> ds = Dataset.from_dict({"text": ["11 12 13", "21"]})
+    >>> apply(ds, Tokenize(tokenizer), Window(tokenizer, 4, join=True))[:]
+    {'input_ids': [[11, 12, 13, 0], [21, 0]]}
+    """
+    require_steps(steps, "apply")
+    if isinstance(ds, (datasets.DatasetDict, datasets.IterableDatasetDict)):
+        return type(ds)({split: apply(part, *steps, num_proc=num_proc) for split, part in ds.items()})
+    require_dataset(ds, "apply")
+    if isinstance(ds, datasets.IterableDataset):
+        return apply_to_stream(ds, steps)
+
+    reader = Reader(ds)
+    features = features_after(steps, ds.features)
+    if len(ds) == 0:
+        return datasets.Dataset(features.arrow_schema.empty_table(), split=ds.split)
+    fingerprint = Hasher.hash(("hfcollate.apply", ds._fingerprint, BATCH_BYTES, steps))
+    cache_file = ds._get_cache_file_path(fingerprint) if ds.cache_files else None
+    with tempfile.TemporaryDirectory() as scratch:
+        # Beside the cache file, so that a later run which loads it reports the same counts.
+        counts = Path(cache_file).with_suffix(".dropped") if cache_file else Path(scratch)
+        plan = _plan(reader)
+        result = plan.map(
+            _Job(reader, steps, counts),
+            batched=True,
+            batch_size=1,
+            writer_batch_size=2**30,
+            features=features,
+            cache_file_name=cache_file,
+            new_fingerprint=fingerprint,
+            num_proc=min(num_proc, len(plan)) if num_proc and min(num_proc, len(plan)) > 1 else None,
+            desc=f"{', '.join(step.name for step in steps) or 'apply'} (in batches of {BATCH_BYTES >> 20} MB)",
+        )
+        files = sorted(counts.glob("*.json"), key=lambda file: int(file.stem))
+        tally = Tally(Dropped(*entry) for file in files for entry in json.loads(file.read_text()))
+    if len(result) == 0:
+        raise ValueError(f"Nothing is left of the {len(ds):,} rows. {tally}. Check that the right column was read.")
+    if tally:
+        logger.warning("%s (of %s rows in %s).", tally, f"{len(ds):,}", ds.split or "the dataset")
+    result.set_format(ds.format["type"], **ds.format["format_kwargs"])
+    result._fingerprint = fingerprint  # `map` and `set_format` derive one that depends on the caches' state
+    return result
+
+
+def _plan(reader: Reader) -> datasets.Dataset:
+    """A row for each batch. Mapping over these lets batches be sized by bytes and stay the same in any shard."""
+    bounds = reader.batch_bounds(BATCH_BYTES)
+    info = reader.ds.info.copy()
+    info.features = None
+    table = pa.table({"start": bounds[:-1], "stop": bounds[1:]})
+    plan = datasets.Dataset(table, info, reader.ds.split, fingerprint="plan")
+    plan.set_format("arrow")
+    return plan
+
+
+@dataclass(frozen=True)
+class _Job:
+    reader: Reader
+    steps: Sequence[Step]
+    counts: Path  # a folder, since workers can return only rows
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        start, stop = batch["start"][0].as_py(), batch["stop"][0].as_py()
+        context = Context()
+        table = write_table(run_steps(self.steps, self.reader.rows(np.arange(start, stop)), context))
+        if context.tally:
+            self.counts.mkdir(exist_ok=True)
+            (self.counts / f"{start}.json").write_text(json.dumps(list(context.tally)))
+        return table

@@ -1,0 +1,59 @@
+"""The one padding routine, and the cut that comes before it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hfcollate.ragged import Layout, Ragged, offsets_of
+from hfcollate.rows import Rows
+
+
+def real_tokens(lengths: np.ndarray, width: int, left: bool) -> np.ndarray:
+    """[rows, width], true where there is no padding."""
+    columns = np.arange(width, dtype=np.int32)
+    return (columns[::-1] if left else columns) < lengths.astype(np.int32)[:, None]
+
+
+def pad(column: Ragged, width: int, fill: Any, left: bool) -> np.ndarray:
+    """[rows, width, ...] in new memory: int64 for integers, float32 for floats.
+
+    >>> pad(Ragged.from_lists([[5, 6, 7], [9]]), 3, -100, left=False).tolist()
+    [[5, 6, 7], [9, -100, -100]]
+    """
+    values = column.values
+    dtype = np.float32 if values.dtype.kind == "f" else np.int64
+    shape = (len(column), width, *values.shape[1:])
+    if len(values) == len(column) * width:
+        return values.astype(dtype).reshape(shape)
+    gaps = width - column.lengths
+    parts = [(column.starts, column.lengths), (len(values), gaps)]
+    layout = Layout.of(*(parts[::-1] if left else parts))
+    return layout.gather(values.astype(dtype, copy=False), np.full(width, fill, dtype)).values.reshape(shape)
+
+
+def keep_heads(rows: Rows, limits: Any, closing: tuple[int, ...] = ()) -> Rows:
+    """Cut each row to `limits` tokens, and its documents with it. A row that ends in `closing` keeps that."""
+    tails: Any = 0
+    if closing and not rows.documents and "input_ids" in rows.tokens:
+        ids = rows.tokens["input_ids"]
+        closed = ids.holds_at(ids.ends - len(closing), np.minimum(ids.lengths, limits), closing)
+        tails = closed * len(closing)
+    tokens = {}
+    for name, column in rows.tokens.items():
+        kept = np.minimum(column.lengths, limits)
+        tail = np.minimum(tails, kept)
+        tokens[name] = Layout.of((column.starts, kept - tail), (column.ends - tail, tail)).gather(column.values)
+    documents = rows.documents
+    if documents:
+        lengths = documents["seq_lengths"]
+        starts = offsets_of(lengths.values)[:-1]
+        row_ends = rows.tokens["input_ids"].starts + limits
+        left_over = np.clip(np.repeat(row_ends, lengths.lengths) - starts, 0, lengths.values)
+        documents = {
+            name: column.with_values(np.minimum(column.values, left_over)).keep(left_over > 0)
+            for name, column in documents.items()
+        }
+    return replace(rows, tokens=tokens, documents=documents)

@@ -1,0 +1,81 @@
+"""A collator's last step: each key's dtype and name, and NumPy to torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from hfcollate.collators.model_facts import ModelFacts
+
+
+def dtype_name(key: str, dtype: Any) -> str:
+    """The name of a torch dtype, a NumPy dtype or a string."""
+    try:
+        found = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        return str(found).removeprefix("torch.") if isinstance(found, torch.dtype) else np.dtype(found).name
+    except (AttributeError, TypeError):
+        raise ValueError(f"dtypes gives {dtype!r} for {key!r}. Give a dtype, such as torch.int32 or 'bool'.") from None
+
+
+def to_numpy(batch: dict[str, Any], dtypes: Mapping[str, str], rename: Mapping[str, str | None]) -> dict[str, Any]:
+    for key, dtype in _by_present_key(batch, dtypes, rename):
+        _require_fit(key, batch[key], dtype)
+        batch[key] = batch[key].astype(dtype)
+    return _renamed(batch, rename)
+
+
+def to_torch(
+    batch: dict[str, Any], dtypes: Mapping[str, str], model: ModelFacts | None, rename: Mapping[str, str | None]
+) -> dict[str, Any]:
+    out = {key: _tensor(value) for key, value in batch.items()}
+    if model is not None and "attention_mask" in out:
+        out["attention_mask"] = _as_models_floats(out["attention_mask"], getattr(torch, model.dtype))
+    for key, dtype in _by_present_key(batch, dtypes, rename):
+        _require_fit(key, batch[key], dtype)
+        out[key] = out[key].to(getattr(torch, dtype))
+    return _renamed(out, rename)
+
+
+def _tensor(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value)
+    return {key: _tensor(part) for key, part in value.items()} if isinstance(value, dict) else value
+
+
+def _as_models_floats(mask: Any, dtype: torch.dtype) -> Any:
+    if isinstance(mask, dict):
+        return {key: _as_models_floats(part, dtype) for key, part in mask.items()}
+    return mask.to(dtype) if isinstance(mask, torch.Tensor) and mask.is_floating_point() else mask
+
+
+def _by_present_key(
+    batch: dict[str, Any], dtypes: Mapping[str, str], rename: Mapping[str, str | None]
+) -> list[tuple[str, str]]:
+    """`dtypes` may use a key's name from before `rename` or after it."""
+    chosen = ((key, dtypes.get(rename.get(key) or key, dtypes.get(key))) for key in batch) if dtypes else ()
+    return [(key, dtype) for key, dtype in chosen if dtype is not None]
+
+
+def _require_fit(key: str, values: Any, dtype: str) -> None:
+    if key == "attention_mask" and getattr(values, "ndim", 0) != 2:
+        raise ValueError(
+            "dtypes names 'attention_mask', which for these rows is an additive mask of the model's dtype; a cast "
+            "would change what it hides. Leave it out of dtypes."
+        )
+    if "int" in dtype and isinstance(values, np.ndarray) and values.size:
+        limits = np.iinfo(dtype)
+        if values.min() < limits.min or values.max() > limits.max:
+            raise ValueError(
+                f"{key!r} holds values from {values.min()} to {values.max()}, which {dtype} can't. Choose a wider dtype."
+            )
+
+
+def _renamed(batch: dict[str, Any], rename: Mapping[str, str | None]) -> dict[str, Any]:
+    """A renamed key replaces one that had its new name, and None leaves a key out."""
+    if not rename:
+        return batch
+    moved = {new: batch[old] for old, new in rename.items() if old in batch and new is not None}
+    return {key: value for key, value in batch.items() if key not in rename} | moved

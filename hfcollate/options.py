@@ -1,0 +1,38 @@
+"""Checks for options, so that an impossible one fails when a step or collator is made."""
+
+import numbers
+from typing import Any
+
+MAX_LENGTH = 2**24  # tokens in a window, a pack or a padded row
+
+
+def require_int(owner: Any, name: str, least: int, most: int | None = None, *, optional: bool = False) -> None:
+    value = getattr(owner, name)
+    if value is None and optional:
+        return
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or value < least or (most is not None and value > most):
+        allowed = f"of at least {least}" if most is None else f"from {least} to {most:,}"
+        raise ValueError(f"{type(owner).__name__}: {name} must be a whole number {allowed}, not {value!r}.")
+    object.__setattr__(owner, name, int(value))  # a NumPy integer would change the fingerprint
+
+
+def require_share(owner: Any, name: str, *, ends: bool = True) -> None:
+    """A number between 0 and 1, which may be one of them if `ends`."""
+    value = getattr(owner, name)
+    if not isinstance(value, numbers.Real) or not (0 <= float(value) <= 1 if ends else 0 < float(value) < 1):
+        allowed = "from 0 to 1" if ends else "above 0 and below 1"
+        raise ValueError(f"{type(owner).__name__}: {name} must be a number {allowed}, not {value!r}.")
+
+
+def require_choice(owner: Any, name: str, *choices: Any) -> None:
+    value = getattr(owner, name)
+    if value not in choices:
+        allowed = ", ".join(map(repr, choices))
+        raise ValueError(f"{type(owner).__name__}: {name} must be one of {allowed}, not {value!r}.")
+
+
+def as_names(owner: Any, name: str) -> None:
+    """Store an option that names one column or several as a tuple."""
+    value = getattr(owner, name)
+    object.__setattr__(owner, name, (value,) if isinstance(value, str) else tuple(value))

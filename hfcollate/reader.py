@@ -1,0 +1,118 @@
+"""Rows of a `Dataset`, straight from its Arrow batches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from hfcollate.ragged import is_list, offsets_of
+from hfcollate.row_format import read_table
+from hfcollate.rows import Rows
+
+ROW_OVERHEAD = 32  # bytes; bounds the number of rows in a batch of empty ones
+
+
+class Reader:
+    """Honours `shuffle`, `select` and `filter`, and never joins whole columns, whose offsets could overflow."""
+
+    def __init__(self, ds: Any, names: list[str] | None = None) -> None:
+        if ds.format["type"] == "custom":
+            raise ValueError(
+                "This dataset has a transform from with_transform or set_transform, which would be skipped: rows "
+                "are read straight from Arrow. Run it with ds.map, or remove it with ds.with_format(None)."
+            )
+        self.ds = ds
+        self.names = ds.column_names if names is None else names
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self.ds, self.names)  # a mapped dataset pickles as its file names; its batches would not
+
+    def __len__(self) -> int:
+        return len(self.ds)
+
+    def rows(self, numbers: np.ndarray) -> Rows:
+        return read_table(self.table(numbers), numbers, "the dataset")
+
+    def table(self, numbers: np.ndarray) -> pa.Table:
+        stored = numbers if self._mapping is None else self._mapping[numbers]
+        if len(stored) == 0:
+            return self._table.schema.empty_table()
+        if stored[-1] - stored[0] == len(stored) - 1 and (np.diff(stored) == 1).all():
+            return self._table.slice(int(stored[0]), len(stored))
+        batch_of = np.searchsorted(self._bounds, stored, side="right") - 1
+        within = stored - self._bounds[batch_of]
+        if len(stored) <= max(128, len(self._batches)):
+            places = zip(batch_of.tolist(), within.tolist(), strict=True)
+            return pa.Table.from_batches([self._batches[batch].slice(row, 1) for batch, row in places])
+        order = np.argsort(batch_of, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(batch_of[order])) + 1)
+        parts = [self._batches[batch_of[group[0]]].take(within[group]) for group in groups]
+        restore = np.empty_like(order)
+        restore[order] = np.arange(len(order))
+        return pa.Table.from_batches(parts).take(restore)
+
+    def batch_bounds(self, budget: int) -> np.ndarray:
+        """Row numbers that part the dataset into batches of about `budget` bytes, however it is stored."""
+        bounds, rows_before, bytes_before, last_batch = [], 0, 0, -1
+        for sizes in self._row_sizes():
+            totals = bytes_before + offsets_of(sizes)
+            batch = totals[:-1] // budget
+            bounds.append(rows_before + np.flatnonzero(np.diff(batch, prepend=last_batch)))
+            rows_before, bytes_before, last_batch = rows_before + len(sizes), totals[-1], batch[-1]
+        return np.concatenate([*bounds, [len(self)]]).astype(np.int64)
+
+    def _row_sizes(self) -> Iterator[np.ndarray]:
+        stored = (row_sizes(batch) for batch in self._batches)
+        if self._mapping is None:
+            yield from stored
+        elif len(self):
+            yield np.concatenate(list(stored))[self._mapping]
+
+    @functools.cached_property
+    def _table(self) -> pa.Table:
+        return self.ds.data.table.select(self.names).replace_schema_metadata()
+
+    @functools.cached_property
+    def _batches(self) -> list[pa.RecordBatch]:
+        return [batch for batch in self._table.to_batches() if len(batch)]
+
+    @functools.cached_property
+    def _bounds(self) -> np.ndarray:
+        return offsets_of(np.array([len(batch) for batch in self._batches]))
+
+    @functools.cached_property
+    def _mapping(self) -> np.ndarray | None:
+        indices = self.ds._indices
+        return None if indices is None else np.asarray(indices.column(0).to_numpy()).view(np.int64)
+
+
+def row_sizes(batch: pa.RecordBatch) -> np.ndarray:
+    """About how many bytes each row holds. Only offsets are read."""
+    bounds = np.arange(len(batch) + 1)
+    return np.diff(sum((_bytes_before(column, bounds) for column in batch.columns), bounds * ROW_OVERHEAD))
+
+
+def _bytes_before(array: pa.Array, positions: np.ndarray) -> np.ndarray:
+    """The bytes of `array` that come before each position, plus a constant."""
+    kind = array.type
+    if len(array) == 0:
+        return np.zeros_like(positions)
+    if isinstance(kind, pa.BaseExtensionType):
+        return _bytes_before(array.storage, positions)
+    if isinstance(kind, pa.StructType):
+        fields = (_bytes_before(array.field(index), positions) for index in range(kind.num_fields))
+        return sum(fields, np.zeros_like(positions))
+    if isinstance(kind, pa.FixedSizeListType):
+        return _bytes_before(array.values, (positions + array.offset) * kind.list_size)
+    large = kind in (pa.large_string(), pa.large_binary()) or isinstance(kind, pa.LargeListType)
+    if large or is_list(kind) or kind in (pa.string(), pa.binary()):
+        offsets = np.frombuffer(array.buffers()[1], np.int64 if large else np.int32, array.offset + len(array) + 1)
+        inner = offsets[positions + array.offset].astype(np.int64)
+        return _bytes_before(array.values, inner) if is_list(kind) else inner
+    if pa.types.is_primitive(kind) and kind != pa.null():
+        return positions * (kind.bit_width // 8)
+    return positions * (array.nbytes // len(array))

@@ -1,0 +1,125 @@
+"""What every step has in common."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from hfcollate import columns, rng
+from hfcollate.ragged import Ragged
+from hfcollate.rows import Rows
+from hfcollate.steps.map_adapter import run_on_batch
+from hfcollate.tally import DroppedDataWarning, Tally
+from hfcollate.tokenizer import TokenizerSnapshot
+
+
+@dataclass
+class Context:
+    """What one run gives its steps, which have no state of their own."""
+
+    tally: Tally = field(default_factory=Tally)
+    epoch: int | None = None  # under `live` only
+    numbered: bool = False  # whether `rows.numbers` are the same in every run, so that a draw may use them
+
+
+@dataclass(frozen=True)
+class Step:
+    """A batched `map` function. A subclass is a frozen dataclass of options that implements `run`."""
+
+    version: ClassVar[int] = 1  # raise it when the output changes: `datasets` doesn't hash imported code
+    row_for_row: ClassVar[bool] = False  # gives one row for each row, in order, which `live` needs
+
+    def run(self, rows: Rows, context: Context) -> Rows:
+        """Must work on zero rows too, and give columns and types that don't depend on the values."""
+        raise NotImplementedError
+
+    def __call__(self, batch: Any) -> Any:
+        context = Context()
+        result = run_on_batch(batch, lambda rows: self.run(rows, context), self.name)
+        if context.tally:
+            message = f"In one batch, {context.tally}. hfcollate.apply reports the totals for a whole dataset."
+            warnings.warn(message, DroppedDataWarning, stacklevel=2)
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"version": type(self).version}
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def keys(self, ids: Ragged, rows: Rows, context: Context, seed: int) -> np.ndarray:
+        """The key of each row's random draws. `ids` has one row for each of `rows`."""
+        keys = rng.row_keys(rng.seed_key(seed, self.name), ids)
+        if context.epoch is None:
+            return keys
+        return rng.derive(keys, (context.epoch << 40) + (rows.numbers if context.numbered else 0))
+
+    def drop(self, rows: Rows, unwanted: np.ndarray, reason: str, context: Context) -> Rows:
+        """Leave out the rows where `unwanted` is true, and count them."""
+        if not unwanted.any():
+            return rows
+        lost = rows.tokens["input_ids"].lengths[unwanted].sum() if "input_ids" in rows.tokens else 0
+        context.tally.add(self.name, reason, unwanted.sum(), lost)
+        return rows.take(np.flatnonzero(~unwanted))
+
+    def drop_without_target(self, rows: Rows, context: Context) -> Rows:
+        if "labels" not in rows.tokens:
+            return rows
+        labels = rows.tokens["labels"]
+        useful = labels.with_values(labels.values != columns.NO_TARGET).any_in_row()
+        return self.drop(rows, ~useful, "dropped for having no target", context)
+
+
+@dataclass(frozen=True)
+class TokenizerStep(Step):
+    """A step whose first argument is the user's tokenizer, of which it keeps a snapshot."""
+
+    tok: TokenizerSnapshot
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tok", TokenizerSnapshot.of(self.tok, vocabulary=self.needs_vocabulary))
+
+    @property
+    def needs_vocabulary(self) -> bool:
+        """False spares a step that reads only special ids the time to copy and hash the vocabulary."""
+        return True
+
+    def aligned(self, rows: Rows, token_columns: Iterable[str] = ()) -> Rows:
+        """`rows` with ids of the vocabulary's width, and every per-token column checked against them."""
+        ids = rows.ids(self.name)
+        rows = rows.with_token_columns(token_columns, self.name)
+        rows.require_aligned(self.name)
+        if ids.values.dtype == self.tok.id_dtype:
+            return rows
+        try:
+            return rows.with_tokens(input_ids=ids.with_values(columns.narrow(ids.values, self.tok.id_dtype)))
+        except OverflowError as error:
+            (position,) = error.args
+            raise ValueError(
+                f"{self.name} found the id {ids.values[position]} in {rows.name_row(ids.row_of(position))}, and "
+                f"its tokenizer has {self.tok.size:,} ids. Pass the tokenizer that made these rows."
+            ) from None
+
+
+def run_steps(steps: Sequence[Step], rows: Rows, context: Context) -> Rows:
+    for step in steps:
+        rows = step.run(rows, context)
+    return rows
+
+
+def require_steps(steps: Sequence[Any], user: str) -> None:
+    for step in steps:
+        if isinstance(step, Step):
+            continue
+        if isinstance(step, type) and issubclass(step, Step):
+            remedy = f"Make the step first: {step.__name__}(tokenizer, ...)."
+        elif isinstance(step, (list, tuple)):
+            remedy = f"Unpack them: {user}(ds, *steps)."
+        else:
+            remedy = f"Run a function of your own with ds.map, before or after {user}."
+        raise TypeError(f"{user} takes steps such as Tokenize(tokenizer), and got {step!r:.80}. {remedy}")

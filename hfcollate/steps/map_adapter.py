@@ -1,0 +1,131 @@
+"""Each kind of batch that `map` passes, read into `Rows` and answered in the form that its caller needs.
+
+All that leans on the internals of `datasets.map` is here.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from hfcollate import columns
+from hfcollate.row_format import read_rows, read_table, write_columns, write_table
+from hfcollate.rows import Rows
+
+Run = Callable[[Rows], Rows]
+
+
+def run_on_batch(batch: Any, run: Run, name: str) -> Any:
+    kind = type(batch).__name__
+    if kind == "LazyBatch":
+        return _run_on_lazy_batch(batch, run)
+    if isinstance(batch, pa.RecordBatch):
+        batch = pa.Table.from_batches([batch])
+    elif kind == "DataFrame" and hasattr(batch, "to_records"):
+        batch = pa.Table.from_pandas(batch, preserve_index=False)
+    if kind in ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
+        raise TypeError(f"{name} takes one batch. For a whole dataset use apply(ds, step).")
+    if not isinstance(batch, (pa.Table, Mapping)):
+        raise TypeError(f"{name} takes a batch of columns, such as {{'text': [...]}}, not a {kind}.")
+
+    caller = _calling_map()
+    single_values = isinstance(batch, Mapping) and not all(
+        columns.is_sequence(column) or columns.is_arrow(column) for column in batch.values()
+    )
+    if kind == "LazyRow" or single_values or not caller.batched:
+        raise TypeError(f"{name} works on batches, and got one row. Use ds.map(step, batched=True).")
+    if caller.table is not None:
+        batch = caller.table
+    if isinstance(batch, pa.Table):
+        rows = read_table(batch)
+    else:
+        rows = read_rows(batch, np.arange(len(next(iter(batch.values()), ()))))
+    result = run(rows)
+    kept = result.without(*(column for column in caller.remove_columns if column in result.other))
+    if isinstance(batch, pa.Table) or caller.takes_table:
+        return write_table(kept)
+
+    out = {column: kept.objects(column, name) for column in kept.other}
+    out |= {column: array.to_pylist() for column, array in write_columns(kept).items()}
+    if caller.is_stream:
+        # A stream puts back each input column that it wasn't told to remove. Where one no longer belongs to these
+        # rows but happens to be as long, it would be joined to them unnoticed.
+        for column in batch.keys() - out.keys() - set(caller.remove_columns):
+            moved = "merged" in result.traits or not np.array_equal(result.numbers, rows.numbers)
+            if moved or column == "attention_mask" or column in rows.tokens:
+                raise ValueError(
+                    f"{name} removes the column {column!r}, which a stream's map would put back. Pass "
+                    f"remove_columns={list(batch)} to map, or use hfcollate.apply(stream, step)."
+                )
+    return out
+
+
+class ArrowList(list):
+    """Passes `map`'s check for a list, and is written as the Arrow array that it wraps."""
+
+    def __init__(self, array: pa.Array) -> None:
+        self.array = array
+
+    def __arrow_array__(self, type: pa.DataType | None = None) -> pa.Array:
+        return self.array
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (value.as_py() for value in self.array)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.array[index]
+        return found.to_pylist() if isinstance(index, slice) else found.as_py()
+
+    def __repr__(self) -> str:
+        return repr(self[:])
+
+
+def _run_on_lazy_batch(batch: Any, run: Run) -> dict[str, Any]:
+    stored = {name: batch.pa_table[name] if name in batch.keys_to_format else batch[name] for name in batch}
+    result = run(read_rows(stored, np.arange(len(next(iter(stored.values()), ())))))
+    # `map` takes the columns that we don't return from its own batch object, less `remove_columns`.
+    for name, column in stored.items():
+        if name not in result.other:
+            del batch[name]
+        elif result.other[name] is not column:
+            batch[name] = result.other[name]
+    made = {name: column for name, column in result.other.items() if name not in stored} | write_columns(result)
+    return {name: ArrowList(columns.to_arrow(column)) for name, column in made.items()}
+
+
+class _Caller(NamedTuple):
+    batched: bool = True
+    remove_columns: Collection[str] = ()
+    is_stream: bool = False
+    takes_table: bool = False
+    table: pa.Table | None = None  # the batch before it was formatted
+
+
+def _calling_map() -> _Caller:
+    """What `map` doesn't tell a function that it hands a formatted batch or a stream's.
+
+    Without this, a column that a step repeats could not honour `remove_columns`, and one that it consumes would
+    come back. Any other caller gets the defaults.
+    """
+    frame: Any = sys._getframe(3)  # past run_on_batch and Step.__call__
+    module = frame.f_globals.get("__name__")
+    if module == "datasets.iterable_dataset" and hasattr(stream := frame.f_locals.get("self"), "remove_columns"):
+        return _Caller(stream.batched, stream.remove_columns or (), is_stream=True)
+    if module != "datasets.arrow_dataset":
+        return _Caller()
+    table = frame.f_locals.get("pa_inputs")
+    while frame is not None and frame.f_code.co_name != "_map_single":
+        frame = frame.f_back
+    if frame is None:
+        return _Caller()
+    options = frame.f_locals
+    transformed = options["shard"].format["type"] == "custom"
+    removed = options["remove_columns"] or ()
+    return _Caller(options["batched"], removed, takes_table=True, table=None if transformed else table)

@@ -1,0 +1,171 @@
+"""The `Pack` step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+
+import numpy as np
+
+from hfcollate.jit import kernel
+from hfcollate.options import MAX_LENGTH, as_names, require_choice, require_int
+from hfcollate.ragged import Ragged, offsets_of
+from hfcollate.rows import Rows
+from hfcollate.steps import cutting
+from hfcollate.steps.base import Context, TokenizerStep
+from hfcollate.steps.cutting import Bodies, Pieces
+
+
+@dataclass(frozen=True)
+class Pack(TokenizerStep):
+    """Merge rows into as few rows of at most `length` tokens as best-fit-decreasing finds.
+
+    `seq_lengths` records the documents of each row, so that a collator can keep them from seeing each other.
+    A longer row is cut as `Window` cuts it; `overflow="truncate"` keeps only its first piece, and "error" refuses
+    it. One that has labels, types or positions of its own is always refused, so no answer loses its prompt.
+
+    >>> ds = Dataset.from_dict({"input_ids": [[11, 12, 13, 14, 15], [21, 22], [31, 32, 33]]})
+    >>> for row in ds.map(Pack(tokenizer, 4), batched=True):
+    ...     print(row["input_ids"], row["seq_lengths"])
+    [11, 12, 13, 14] [4]
+    [15, 31, 32, 33] [1, 3]
+    [21, 22] [2]
+    """
+
+    needs_vocabulary = False
+
+    length: int
+    _: KW_ONLY
+    overflow: str = "split"
+    token_columns: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_int(self, "length", 1, MAX_LENGTH)
+        require_choice(self, "overflow", "split", "truncate", "error")
+        as_names(self, "token_columns")
+        cutting.room_in(self.length, self.tok, self.name)
+
+    def run(self, rows: Rows, context: Context) -> Rows:
+        cutting.require_mergeable(rows, self.name)
+        rows = _one_document_a_row(self.aligned(rows, self.token_columns))
+        ids = rows.ids(self.name)
+        empty = Bodies.of(ids, self.tok).lack_content(ids, self.tok)
+        rows = self.drop_without_target(self.drop(rows, empty, "dropped for having no content", context), context)
+
+        ids = rows.ids(self.name)
+        bodies, too_long = Bodies.of(ids, self.tok), ids.lengths > self.length
+        if too_long.any():
+            self._require_cuttable(rows, too_long)
+        room = np.where(too_long, cutting.room_in(self.length, self.tok, self.name), self.length)
+        pieces = Pieces.cut(bodies.lengths, room)
+        if self.overflow == "truncate":
+            lost = pieces.lengths[pieces.starts > 0].sum()
+            context.tally.add(self.name, f"cut to {self.length} tokens", too_long.sum(), lost)
+            pieces = pieces.take(np.flatnonzero(pieces.starts == 0))
+        layout = pieces.framed(ids, bodies, self.tok, reframe=too_long[pieces.parents])
+
+        sizes = np.diff(layout.offsets)
+        order, packs = best_fit_decreasing(sizes, self.length)
+        documents = {"seq_lengths": Ragged(sizes[order], packs)}
+        if "prefix_lengths" in rows.documents:
+            documents["prefix_lengths"] = Ragged(rows.documents["prefix_lengths"].values[order], packs)
+        packed = rows.gather(layout.take(order).merged(packs), None, cutting.frame_tokens(self.tok))
+        return replace(packed, documents=documents)
+
+    def _require_cuttable(self, rows: Rows, too_long: np.ndarray) -> None:
+        ids = rows.ids(self.name)
+        causes = {
+            'overflow is "error"': np.full(len(rows), self.overflow == "error"),
+            "a cut would part its response from its context": np.full(len(rows), "prefix_lengths" in rows.documents),
+            "a cut would part its two texts": cutting.find_pairs(rows, self.tok),
+            "a cut would break its own 'position_ids'": np.full(len(rows), "position_ids" in rows.tokens),
+        }
+        if "labels" in rows.tokens:
+            own_labels = ids.with_values(rows.tokens["labels"].values != ids.values).any_in_row()
+            causes["a cut could part its 'labels' from the tokens that they depend on"] = own_labels
+        for cause, applies in causes.items():
+            if (refused := np.flatnonzero(too_long & applies)).size:
+                size = ids.lengths[refused[0]]
+                raise ValueError(
+                    f"Pack(length={self.length}) cannot fit {rows.name_row(refused[0])}: it has {size:,} tokens, "
+                    f"and {cause}. Raise Pack's length to at least {size}, give the tokenizing step "
+                    f"max_length={self.length}, or, for plain documents, put Window(tokenizer, {self.length}) "
+                    "before Pack (and before any masking)."
+                )
+
+
+def _one_document_a_row(rows: Rows) -> Rows:
+    """Undo earlier packing, ours or another tool's, so that its documents stay apart."""
+    if "seq_lengths" not in rows.documents:
+        return rows
+    packed = rows.documents["seq_lengths"]
+    offsets, each = offsets_of(packed.values), np.arange(len(packed.values) + 1)
+    return replace(
+        rows,
+        tokens={name: Ragged(column.values, offsets) for name, column in rows.tokens.items()},
+        documents={name: Ragged(column.values, each) for name, column in rows.documents.items()},
+        other={},
+        numbers=np.repeat(rows.numbers, packed.lengths),
+    )
+
+
+def best_fit_decreasing(sizes: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """The items pack by pack, and where each pack starts among them. Packs and their items keep the input's order."""
+    waiting = np.full((2, sizes.max(initial=0) + 1), -1)
+    scratch = np.zeros((5, len(sizes) + 1), np.int64)
+    order, bounds = np.empty(len(sizes), np.int64), np.zeros(len(sizes) + 2, np.int64)
+    count = _best_fit(sizes, capacity, waiting, scratch, order, bounds)
+    return order, bounds[: count + 1]
+
+
+@kernel
+def _best_fit(
+    sizes: np.ndarray, capacity: int, waiting: np.ndarray, scratch: np.ndarray, order: np.ndarray, bounds: np.ndarray
+) -> int:
+    """Linear time, with no search tree.
+
+    Items come largest first, so a pack that is too full for one item has less room than every pack that isn't.
+    The packs that fit therefore form a stack with the tightest on top; the others wait in a list for each amount
+    of room, until the items are that small.
+    """
+    first_item, first_pack = waiting[0], waiting[1]
+    next_item, next_pack, room, pack_of, rank = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
+    for item in range(len(sizes) - 1, -1, -1):
+        next_item[item] = first_item[sizes[item]]
+        first_item[sizes[item]] = item
+
+    count, top = 0, -1
+    for size in range(len(first_item) - 1, 0, -1):
+        pack = first_pack[size]
+        while pack >= 0:
+            following = next_pack[pack]
+            next_pack[pack] = top
+            top, pack = pack, following
+        item = first_item[size]
+        while item >= 0:
+            if top < 0:
+                top = count
+                room[top], next_pack[top] = capacity, -1
+                count += 1
+            pack_of[item] = pack = top
+            room[pack] -= size
+            if room[pack] < size:
+                top = next_pack[pack]
+                next_pack[pack] = first_pack[room[pack]]
+                first_pack[room[pack]] = pack
+            item = next_item[item]
+
+    # A counting sort by pack, with packs ranked from 1 by their first item.
+    ranked = 0
+    for item in range(len(sizes)):
+        if rank[pack_of[item]] == 0:
+            ranked += 1
+            rank[pack_of[item]] = ranked
+        bounds[rank[pack_of[item]] + 1] += 1
+    for pack in range(count):
+        bounds[pack + 2] += bounds[pack + 1]
+    for item in range(len(sizes)):
+        order[bounds[rank[pack_of[item]]]] = item
+        bounds[rank[pack_of[item]]] += 1
+    return count

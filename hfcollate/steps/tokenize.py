@@ -1,0 +1,112 @@
+"""The `Tokenize` step."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, replace
+
+import numpy as np
+
+from hfcollate.options import require_int
+from hfcollate.rows import Rows
+from hfcollate.steps.base import Context, TokenizerStep
+from hfcollate.steps.encoding import Encoded, Encoder, end_with_eos
+
+
+@dataclass(frozen=True)
+class Tokenize(TokenizerStep):
+    """Turn a text column into `input_ids`, the tokenizer's own, one row for each row.
+
+    `pair` names a column of second texts, and `target` one for an encoder-decoder model's `labels`. A null counts
+    as "", and a pair with a null side is a single text. `max_length` cuts as the tokenizer does, and counts what
+    it cut; `max_target_length` sets another limit for the target. `eos` ends each row that has text with exactly
+    one EOS. `split_special_tokens=True` reads a special token that was typed in the text as ordinary text.
+    `word_ids=True` also stores the tokenizer's word numbers, with -1 for its frame; that needs its own, slower
+    code.
+
+    >>> ds = Dataset.from_dict({"text": ["11 12", None, "13 E"]})
+    >>> ds.map(Tokenize(tokenizer, eos=True), batched=True)[:]
+    {'input_ids': [[11, 12, 0], [], [13, 0]]}
+    """
+
+    row_for_row = True
+
+    column: str = "text"
+    _: KW_ONLY
+    pair: str | None = None
+    target: str | None = None
+    max_length: int | None = None
+    max_target_length: int | None = None
+    add_special_tokens: bool = True
+    eos: bool = False
+    split_special_tokens: bool | None = None
+    word_ids: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.column, str):
+            raise TypeError(f"Tokenize: column must be a column's name, not {self.column!r}. Name other options.")
+        if self.eos and self.tok.eos_id is None:
+            raise ValueError(
+                "Tokenize: eos=True, but this tokenizer has no EOS token. Set tokenizer.eos_token, or leave eos "
+                "out: an encoder's rows end in its own separator."
+            )
+        if self.word_ids and self.tok.json is None:
+            raise ValueError("Tokenize: word_ids=True needs a fast tokenizer. Leave it out, or load one.")
+        for name, paired in (("max_length", self.pair is not None), ("max_target_length", False)):
+            require_int(self, name, 1, optional=True)
+            limit = getattr(self, name)
+            specials = len(self._encoder(None).specials(paired)) + self._adds_eos(paired)
+            if limit is not None and limit <= specials:
+                raise ValueError(
+                    f"Tokenize: the {specials} special tokens of each row fill {name}={limit}. "
+                    f"Raise it to at least {specials + 1}."
+                )
+
+    def run(self, rows: Rows, context: Context) -> Rows:
+        encoded = self._encode(rows, self.column, self.pair, self._encoder(self.max_length), context)
+        tokens = {"input_ids": encoded.ids}
+        if encoded.type_ids is not None and self.tok.gives_type_ids:
+            tokens["token_type_ids"] = encoded.type_ids
+        if encoded.word_ids is not None:
+            tokens["word_ids"] = encoded.word_ids
+        if self.target is not None:
+            encoder = replace(self._encoder(self.max_target_length or self.max_length), as_target=True, word_ids=False)
+            labels = self._encode(rows, self.target, None, encoder, context).ids
+            tokens["labels"] = labels.with_values(labels.values.astype(np.int32))
+        traits = [trait for trait in ("pair", "target") if getattr(self, trait) is not None]
+        return rows.tokenized((self.column, self.pair, self.target), tokens, *traits)
+
+    def _encoder(self, max_length: int | None) -> Encoder:
+        split = self.tok.split_special_tokens if self.split_special_tokens is None else self.split_special_tokens
+        return Encoder(self.tok, self.add_special_tokens, split, max_length, self.word_ids)
+
+    def _adds_eos(self, paired: bool) -> bool:
+        return self.eos and self._encoder(None).template(paired)[-1][0] != self.tok.eos_id
+
+    def _encode(self, rows: Rows, column: str, pair: str | None, encoder: Encoder, context: Context) -> Encoded:
+        limit = encoder.max_length
+        if limit is not None:
+            encoder = replace(encoder, max_length=limit - self._adds_eos(pair is not None))
+        first = rows.text(column, self.name)
+        second = None if pair is None else rows.text(pair, self.name)
+        encoded = encoder.encode(first, second)
+        if encoder.split_special_tokens:
+            self._refuse_control_ids(rows, column, encoder, encoded)
+        reason = f"of {column!r} cut to {limit} tokens"
+        context.tally.add(self.name, reason, np.count_nonzero(encoded.lost), encoded.lost.sum())
+        if self.eos and self.tok.eos_id is not None:
+            encoded, repeats = end_with_eos(encoded, self.tok.eos_id)
+            context.tally.add(self.name, "left with one EOS of several", np.count_nonzero(repeats), repeats.sum())
+        return encoded
+
+    def _refuse_control_ids(self, rows: Rows, column: str, encoder: Encoder, encoded: Encoded) -> None:
+        """A SentencePiece vocabulary holds its special tokens as pieces, so splitting can still yield them."""
+        controls = [token for token in self.tok.special_ids if token != self.tok.unk_id]
+        found = encoded.ids.with_values(np.isin(encoded.ids.values, controls)).sums()
+        framed = [sum(token in controls for token in encoder.specials(paired)) for paired in (False, True)]
+        if (leaks := np.flatnonzero(found > np.where(encoded.paired, framed[1], framed[0]))).size:
+            raise ValueError(
+                f"Tokenize can't keep the special token in {column!r} of {rows.name_row(leaks[0])} as text: this "
+                "tokenizer's vocabulary gives its id even with split_special_tokens=True. Remove it from the text "
+                "or break it up, or leave split_special_tokens out."
+            )

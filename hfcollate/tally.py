@@ -1,0 +1,60 @@
+"""The count of what was dropped, by step and reason."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+
+class DroppedDataWarning(UserWarning):
+    """Rows or tokens were left out, by an option or because they were unusable."""
+
+
+class Dropped(NamedTuple):
+    step: str
+    reason: str
+    rows: int  # dropped or cut
+    tokens: int  # lost
+
+    def __str__(self) -> str:
+        return f"{self.step}: {_some(self.rows, 'row')} {self.reason} ({_some(self.tokens, 'token')})"
+
+
+class Tally:
+    """Iterating gives one `Dropped` for each step and reason."""
+
+    def __init__(self, entries: Iterable[Dropped] = ()) -> None:
+        self._totals: dict[tuple[str, str], tuple[int, int]] = {}
+        self._warned_at = 0
+        for entry in entries:
+            self.add(*entry)
+
+    def add(self, step: str, reason: str, rows: int, tokens: int) -> None:
+        """`reason` finishes the phrase "3 rows ...", as in "dropped for having no content"."""
+        if rows or tokens:
+            rows_before, tokens_before = self._totals.get((step, reason), (0, 0))
+            self._totals[step, reason] = rows_before + int(rows), tokens_before + int(tokens)
+
+    def warn_of_growth(self) -> None:
+        """Warn at the first loss and whenever the total has doubled, so that a long run isn't flooded."""
+        rows = sum(rows for rows, _ in self._totals.values())
+        if rows > 2 * self._warned_at:
+            self._warned_at = rows
+            warnings.warn(f"So far in this process, {self}.", DroppedDataWarning, stacklevel=3)
+
+    def __iter__(self) -> Iterator[Dropped]:
+        return (Dropped(*key, *totals) for key, totals in self._totals.items())
+
+    def __len__(self) -> int:
+        return len(self._totals)
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self)) or "nothing dropped"
+
+    def __repr__(self) -> str:
+        return f"<Tally: {self}>"
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
