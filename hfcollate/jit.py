@@ -7,12 +7,12 @@ import numba
 import numpy as np
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile `function` on first use. It releases the GIL, and is cached on disk where that is possible."""
     try:
-        return numba.njit(function, nogil=True, cache=True)
+        return numba.njit(function, nogil=True, cache=True, **options)
     except RuntimeError:  # neither the package nor the user's cache folder is writable
-        return numba.njit(function, nogil=True)
+        return numba.njit(function, nogil=True, **options)
 
 
 def frozen(array: np.ndarray, dtype: Any = None) -> np.ndarray:
