@@ -1,0 +1,48 @@
+"""The `Mask` step."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from hfcollate.options import MAX_LENGTH, require_int, require_share
+from hfcollate.rows import Rows
+from hfcollate.steps.base import Context
+from hfcollate.steps.selection import MaskingStep
+
+
+@dataclass(frozen=True)
+class Mask(MaskingStep):
+    """Select tokens for a masked language model to predict: corrupt them in `input_ids`, and keep them in `labels`.
+
+    Each document's budget is round(`rate` × its ordinary tokens), at most `max_predictions`, and it gets at least
+    one `unit`, a "token" or a whole "word". `replace` gives the shares of the selected tokens that become the mask
+    token, become a random token, and stay. Special tokens are neither selected nor put in.
+
+    >>> import copy
+    >>> tokenizer = copy.deepcopy(tokenizer)
+    >>> tokenizer.mask_token = "99"
+    >>> ds = Dataset.from_dict({"input_ids": [[11, 12, 13, 14, 0]]})
+    >>> ds.map(Mask(tokenizer, 0.5, replace=(1, 0, 0)), batched=True)[0]
+    """
+
+    rate: float = 0.15
+    _: KW_ONLY
+    unit: str = "token"
+    replace: tuple[float, float, float] = (0.8, 0.1, 0.1)
+    max_predictions: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_share(self, "rate", ends=False)
+        require_int(self, "max_predictions", 1, optional=True)
+        super().__post_init__()
+
+    def run(self, rows: Rows, context: Context) -> Rows:
+        rows = self.unlabelled(rows)
+        units, most = self.units(rows, context), self.max_predictions or MAX_LENGTH
+        # A word that is longer than a short row's budget would otherwise never be learned there.
+        selection = units.select(np.minimum(units.budgets(self.rate), most), first_up_to=most)
+        ids, labels = self.corrupt(rows.ids(self.name), units, selection)
+        return rows.with_tokens(input_ids=ids, labels=labels)
