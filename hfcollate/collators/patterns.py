@@ -8,7 +8,6 @@ from hfcollate.collators.architectures import Layers
 from hfcollate.jit import frozen, kernel
 from hfcollate.ragged import Ragged
 
-MAX_MASK_CELLS = 2**31  # in all the masks of one batch: 8 GiB as float32
 LOWEST = {"float16": -65504.0, "bfloat16": -(2 - 2**-7) * 2.0**127}
 
 
@@ -39,9 +38,7 @@ class Runs:
         """True at the tokens of documents, false at padding."""
         return np.repeat(self.documents >= 0, np.diff(self.bounds)).reshape(self.shape)
 
-    def mask(
-        self, prefixes: np.ndarray, layers: Layers, dtype: str, allowed: np.ndarray | None
-    ) -> np.ndarray:
+    def mask(self, prefixes: np.ndarray, layers: Layers, dtype: str, allowed: np.ndarray | None) -> np.ndarray:
         """An additive float32 mask, [rows, heads or 1, width, width], that stays finite in `dtype`.
 
         The first `prefixes[i]` tokens of document `i` see each other, and the rest look back only.
@@ -121,9 +118,7 @@ def _fill_mask(
             if documents[run] >= 0:
                 chunk_start = query - query % chunk
                 first = max(query - reach, chunk_start)
-                stop = min(
-                    max(stop, prefixes[documents[run]]), length, query + reach + 1, chunk_start + chunk
-                )
+                stop = min(max(stop, prefixes[documents[run]]), length, query + reach + 1, chunk_start + chunk)
             keys = out[bounds[run] + query]
             keys[:] = hidden
             keys[start + first : start + stop] = 0
