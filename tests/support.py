@@ -4,8 +4,12 @@ import functools
 import importlib
 from pydoc_data.topics import topics
 
+import pyarrow as pa
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from hfcollate.row_format import read_table, write_table
+from hfcollate.steps.base import Context
 
 NAMES = {
     "gpt2": "openai-community/gpt2",
@@ -36,6 +40,15 @@ def plain_tokenizer():
 
 
 @functools.cache
+def bos_tokenizer(adds_eos=False):
+    """`plain_tokenizer`, but it starts each row with a BOS, "B" in place of "1", as Llama's does."""
+    backend = tokenizers.Tokenizer.from_str(plain_tokenizer().backend_tokenizer.to_str().replace('"1":1', '"B":1'))
+    template = "B $A E" if adds_eos else "B $A"
+    backend.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=[("B", 1), ("E", 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="B", eos_token="E")
+
+
+@functools.cache
 def paragraphs():
     """Real English text that every Python has."""
     found = (part for topic in topics.values() for part in topic.split("\n\n") if len(part) >= 100)
@@ -46,3 +59,16 @@ def run_example(name, *argv):
     """Run `examples/<name>.py` in this process. Gives its `Trainer` and the losses that it logged."""
     trainer = importlib.import_module(name).main([str(word) for word in argv])
     return trainer, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def run_counting(step, **columns):
+    """A step's output for one batch, as lists, and what it counted as dropped."""
+    context = Context()
+    return write_table(step.run(read_table(pa.table(columns)), context)).to_pydict(), list(context.tally)
+
+
+def run(step, **columns):
+    """A step's output for one batch, of which it must drop nothing."""
+    found, dropped = run_counting(step, **columns)
+    assert not dropped
+    return found

@@ -12,7 +12,7 @@ import torch
 from hfcollate.collators import padding
 from hfcollate.collators.base import Batch, Collator
 from hfcollate.columns import NO_TARGET, NOT_MODEL_INPUTS
-from hfcollate.ragged import Layout, count_up, offsets_of
+from hfcollate.ragged import Layout, Ragged, count_up, offsets_of
 from hfcollate.rows import Rows
 
 
@@ -62,6 +62,9 @@ class DataCollatorForCausalLM(Collator):
 
     def collate(self, rows: Rows) -> Batch:
         rows = rows.without(*(name for name in NOT_MODEL_INPUTS if name not in self.token_columns))
+        if "context_representation" in rows.tokens:
+            fitted = _fitted(rows.tokens["context_representation"], rows.ids(self.name).lengths)
+            rows = rows.with_tokens(context_representation=fitted)
         rows.require_aligned(self.name)
         rows = self.keep_rows_with_targets(self._with_labels(self.cut(rows, spare=self.shift_labels)))
         if self.shift_labels:
@@ -108,3 +111,10 @@ def _shifted(rows: Rows) -> Rows:
     labels = rows.tokens["labels"]
     following = Layout.of((labels.starts + 1, labels.lengths - 1)).gather(labels.values)
     return padding.keep_heads(rows, labels.lengths - 1).with_tokens(shift_labels=following)
+
+
+def _fitted(column: Ragged, lengths: np.ndarray) -> Ragged:
+    """Each row cut, or filled with zeros, to its length."""
+    kept = np.minimum(column.lengths, lengths)
+    layout = Layout.of((column.starts, kept), (len(column.values), lengths - kept))
+    return layout.gather(column.values, np.zeros(lengths.max()))
