@@ -23,7 +23,7 @@ FILLS = (
     dict.fromkeys(ID_COLUMNS, 0)
     | dict.fromkeys(LABEL_COLUMNS, NO_TARGET)
     | dict.fromkeys(TARGET_MASKS, 0)
-    | dict.fromkeys(("token_type_ids", "position_ids", "role_ids", "turn_ids"), 0)
+    | dict.fromkeys(("token_type_ids", "enc_token_type_ids", "position_ids", "role_ids", "turn_ids"), 0)
     | dict.fromkeys(("offset_mapping", "context_representation", "global_attention_mask"), 0)
     | {"decoder_attention_mask": 0, "word_ids": -1, "special_tokens_mask": 1}
 )
