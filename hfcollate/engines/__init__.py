@@ -1,10 +1,44 @@
-"""Text to bare token ids, exactly as the tokenizer's backend gives them."""
+"""Text to bare token ids, exactly as the tokenizer's backend gives them, by the fastest engine that can."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
+from hfcollate.engines.definition import Definition, Unsupported, utf8
+from hfcollate.engines.parallel import WordTableEngine
+from hfcollate.engines.pipeline import Pipeline
 from hfcollate.ragged import Ragged
 from hfcollate.tokenizer import TokenizerSnapshot
+
+__all__ = ["encode", "engine_name", "forget"]
+
+REPAYING_BYTES = 2**18  # the tokenizer itself gets through less text than this before an engine could load
+MAX_ENGINES = 4
+_ORACLE_BYTES = 2**22  # in one call: the tokenizer's results take a hundred times the text's memory
+
+
+class Engine(Protocol):
+    name: str
+
+    def encode(self, texts: pa.Array) -> Ragged: ...
+
+
+@dataclass
+class _Entry:
+    bytes_seen: int = 0
+    chosen: bool = False
+    engine: Engine | None = None
+
+
+_entries: dict[tuple[str, bool, np.dtype], _Entry] = {}  # the last used comes last
+_lock = threading.Lock()
 
 
 def encode(tok: TokenizerSnapshot, texts: pa.Array, split_special_tokens: bool = False) -> Ragged:
@@ -12,5 +46,61 @@ def encode(tok: TokenizerSnapshot, texts: pa.Array, split_special_tokens: bool =
 
     `texts` is one `string` or `large_string` array without nulls, possibly a slice. `tok.json` is not None.
     """
-    found = tok.backend(split_special_tokens).encode_batch_fast(texts.to_pylist(), add_special_tokens=False)
-    return Ragged.from_lists([encoding.ids for encoding in found], np.dtype(tok.id_dtype))
+    if not len(texts):
+        return Ragged.from_lists([], tok.id_dtype)
+    engine = _engine(tok, split_special_tokens, len(utf8(texts).values))
+    if engine is not None:
+        with contextlib.suppress(Unsupported):
+            return engine.encode(texts)
+    return _ask_tokenizer(tok, texts, split_special_tokens)
+
+
+def engine_name(tok: TokenizerSnapshot, split_special_tokens: bool = False) -> str:
+    """The engine that large inputs get. This loads it, so from here on small inputs get it too."""
+    engine = _engine(tok, split_special_tokens, REPAYING_BYTES) if tok.json else None
+    return "tokenizers" if engine is None else engine.name
+
+
+def forget() -> None:
+    """Drop every loaded engine and the words that it has seen."""
+    with _lock:
+        _entries.clear()
+
+
+def _engine(tok: TokenizerSnapshot, split_special_tokens: bool, more_bytes: int) -> Engine | None:
+    key = tok.digest, bool(split_special_tokens), tok.id_dtype
+    with _lock:
+        entry = _entries[key] = _entries.pop(key, None) or _Entry()
+        if len(_entries) > MAX_ENGINES:
+            del _entries[next(iter(_entries))]
+        entry.bytes_seen += more_bytes
+        if not entry.chosen and entry.bytes_seen >= REPAYING_BYTES:
+            entry.engine, entry.chosen = _load(tok, bool(split_special_tokens)), True
+        return entry.engine
+
+
+def _load(tok: TokenizerSnapshot, split_special_tokens: bool) -> Engine | None:
+    assert tok.json is not None
+    with contextlib.suppress(Unsupported):
+        return WordTableEngine(Pipeline(Definition.parse(tok.json), split_special_tokens, tok.id_dtype))
+    return None
+
+
+def _ask_tokenizer(tok: TokenizerSnapshot, texts: pa.Array, split_special_tokens: bool) -> Ragged:
+    backend, offsets = tok.backend(split_special_tokens), utf8(texts).offsets
+    parts, start = [], 0
+    while start < len(texts):
+        stop = int(np.searchsorted(offsets, offsets[start] + _ORACLE_BYTES))
+        found = backend.encode_batch_fast(texts[start:stop].to_pylist(), add_special_tokens=False)
+        parts.append(Ragged.from_lists([encoding.ids for encoding in found], tok.id_dtype))
+        start = stop
+    return Ragged.concatenate(parts)
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):  # another thread may hold the lock as the process forks
+    os.register_at_fork(after_in_child=_renew_lock)

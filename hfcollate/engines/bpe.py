@@ -1,0 +1,182 @@
+"""The BPE model: a word is spelt in bytes or characters, and its best-ranked pair is merged again and again."""
+
+import numpy as np
+import pyarrow.compute as pc
+
+from hfcollate.engines.definition import Definition, require
+from hfcollate.engines.primitives import character_at, find_pair, helper, loop, pair_table, place_pair
+from hfcollate.engines.trie import Trie
+from hfcollate.ragged import Ragged
+
+_NO_MERGE = 2**62
+
+
+def _byte_alphabet() -> np.ndarray:
+    """The character that stands for each byte in a byte-level vocabulary."""
+    codes = np.arange(256)
+    unprintable = (codes <= 32) | ((codes >= 127) & (codes <= 160)) | (codes == 173)
+    codes[unprintable] = 256 + np.arange(unprintable.sum())
+    return codes
+
+
+class BPE:
+    def __init__(self, definition: Definition, byte_level: bool) -> None:
+        model = definition.model
+        require(not model["dropout"], "BPE dropout")
+        require(not model["continuing_subword_prefix"] and not model["end_of_word_suffix"], "BPE affixes")
+        self.trie = trie = Trie(definition.tokens, definition.ids)
+        self.alphabet = _byte_alphabet() if byte_level else np.empty(0, np.int64)
+        self.whole_words, self.fuse_unknown = model["ignore_merges"], model["fuse_unk"]
+
+        self.unknown = -1 if model["unk_token"] is None else int(trie.ids_of([model["unk_token"]])[0])
+        require(model["unk_token"] is None or self.unknown >= 0, "an unknown token without an id")
+        require(not (byte_level and model["byte_fallback"]), "bytes that fall back on bytes")
+        self.byte_ids = np.full(256, -1, np.int32)
+        if model["byte_fallback"]:
+            self.byte_ids = trie.ids_of([f"<0x{byte:02X}>" for byte in range(256)])
+
+        self.lefts, self.rights = (
+            definition.merges.take(np.arange(side, len(definition.merges), 2)) for side in (0, 1)
+        )
+        left_nodes = trie.nodes(self.lefts)
+        sides = left_nodes, trie.nodes(self.rights), trie.nodes(self.rights, below=left_nodes)
+        self.merges = trie.ids[np.stack(sides)]  # left, right and merged ids, by rank
+        require((self.merges >= 0).all(), "merges outside the vocabulary")
+        self.pairs = pair_table(2 * len(left_nodes))
+        self.ranks = np.empty(len(self.pairs), np.int32)
+        _rank_pairs(self.merges, self.pairs, self.ranks)
+
+    def joined_to(self, mark: str) -> frozenset[str]:
+        """The characters that some merge joins to a `mark` after them. After any other, a word can end."""
+        stand_ins = np.isin(self.merges[:2], [self.unknown, *self.byte_ids]).any()
+        require(not self.whole_words and not stand_ins and self.trie.ids_of([mark])[0] >= 0, "no word ends")
+        lefts = self.lefts.filter(pc.starts_with(self.rights, mark))
+        return frozenset(pc.unique(pc.utf8_slice_codeunits(lefts, -1)).to_pylist())
+
+    def __call__(self, text: np.ndarray, words: np.ndarray) -> Ragged:
+        sizes = words[:, 1] - words[:, 0]
+        ids, offsets = np.empty(sizes.sum(), np.int32), np.zeros(len(words) + 1, np.int64)
+        options = self.alphabet, self.byte_ids, self.unknown, self.fuse_unknown, self.whole_words
+        _spell(text, words, self.trie.edges, self.trie.ids, *options, ids, offsets)
+        longest = int(sizes.max())
+        tree, links = np.empty(2 * longest + 2, np.int64), np.empty((longest + 1, 2), np.int32)
+        _merge(ids, offsets, self.pairs, self.ranks, self.merges[2], tree, links)
+        return Ragged(ids[: offsets[-1]], offsets)
+
+
+@loop
+def _rank_pairs(merges: np.ndarray, pairs: np.ndarray, ranks: np.ndarray) -> None:
+    for rank in range(merges.shape[1]):
+        ranks[place_pair(pairs, np.int64(merges[0, rank]), np.int64(merges[1, rank]))] = rank
+
+
+@helper
+def _symbol_at(text: np.ndarray, at: int, alphabet: np.ndarray) -> tuple[int, int]:
+    if len(alphabet):
+        return alphabet[text[at]], at + 1
+    return character_at(text, at)
+
+
+@loop
+def _spell(
+    text: np.ndarray,
+    words: np.ndarray,
+    edges: np.ndarray,
+    ids: np.ndarray,
+    alphabet: np.ndarray,
+    byte_ids: np.ndarray,
+    unknown: int,
+    fuse_unknown: bool,
+    whole_words: bool,
+    out: np.ndarray,
+    offsets: np.ndarray,
+) -> None:
+    """Writes the ids that each word starts from."""
+    size = 0
+    for index in range(len(words)):
+        at, end = np.int64(words[index, 0]), words[index, 1]
+        node, ahead = len(edges) if whole_words else -1, at
+        while ahead < end and node >= 0:
+            code, ahead = _symbol_at(text, ahead, alphabet)
+            node = find_pair(edges, node, code)
+        if ids[node] >= 0:
+            out[size] = ids[node]
+            size += 1
+            at = ahead
+        owed = False  # an unknown token is written late, even after bytes that follow it
+        while at < end:
+            code, ahead = _symbol_at(text, at, alphabet)
+            token, as_bytes = ids[find_pair(edges, len(edges), code)], False
+            if token < 0:
+                as_bytes = True
+                for position in range(at, ahead):
+                    out[size + position - at] = byte_ids[text[position]]
+                    as_bytes &= byte_ids[text[position]] >= 0
+            if as_bytes:
+                size += ahead - at
+            else:
+                if owed and (token >= 0 or not fuse_unknown):
+                    out[size] = unknown
+                    size += 1
+                if token >= 0:
+                    out[size] = token
+                    size += 1
+                owed = token < 0 and unknown >= 0
+            at = ahead
+        if owed:
+            out[size] = unknown
+            size += 1
+        offsets[index + 1] = size
+
+
+@helper
+def _priority(pairs: np.ndarray, ranks: np.ndarray, left: int, right: int, position: int) -> int:
+    slot = find_pair(pairs, np.int64(left), np.int64(right))
+    return np.int64(ranks[np.uint64(slot)]) << 32 | position if slot >= 0 else _NO_MERGE
+
+
+@helper
+def _set_leaf(tree: np.ndarray, node: int, priority: int) -> None:
+    while node:
+        tree[np.uint64(node)] = priority
+        priority = min(priority, tree[np.uint64(node ^ 1)])
+        node >>= 1
+
+
+@loop
+def _merge(
+    ids: np.ndarray,
+    offsets: np.ndarray,
+    pairs: np.ndarray,
+    ranks: np.ndarray,
+    merged: np.ndarray,
+    tree: np.ndarray,
+    links: np.ndarray,
+) -> None:
+    """Merges each word in place. A tournament tree holds the best pair, so a word takes n log n steps."""
+    size = start = 0
+    for index in range(1, len(offsets)):
+        count = offsets[index] - start
+        for at in range(count):
+            links[at, 0], links[at, 1] = at - 1, at + 1
+            tree[count + at] = _NO_MERGE
+            if at + 1 < count:
+                tree[count + at] = _priority(pairs, ranks, ids[start + at], ids[start + at + 1], at)
+        for node in range(count - 1, 0, -1):
+            tree[node] = min(tree[2 * node], tree[2 * node + 1])
+        while count > 1 and tree[1] != _NO_MERGE:
+            at, token = tree[1] & 0xFFFFFFFF, merged[tree[1] >> 32]
+            before, gone = np.int64(links[at, 0]), links[at, 1]
+            after = links[gone, 1]
+            ids[start + at], links[at, 1], links[after, 0] = token, after, at
+            priority = _priority(pairs, ranks, token, ids[start + after], at) if after < count else _NO_MERGE
+            _set_leaf(tree, count + gone, _NO_MERGE)
+            _set_leaf(tree, count + at, priority)
+            if before >= 0:
+                _set_leaf(tree, count + before, _priority(pairs, ranks, ids[start + before], token, before))
+        at = 0
+        while at < count:
+            ids[size] = ids[start + at]
+            size += 1
+            at = links[at, 1]
+        start, offsets[index] = offsets[index], size

@@ -1,0 +1,152 @@
+"""Runs the tokenizer's own normalizer, but only once for each distinct cluster of characters.
+
+These normalizers look no further than a character and the marks that join it. So the text is cut wherever
+two characters meet of which neither can join anything, and the pieces are normalized apart.
+"""
+
+import json
+import unicodedata
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from hfcollate.engines.characters import CharacterClasses
+from hfcollate.engines.chunk import Chunk, Rewriter, new_text
+from hfcollate.engines.definition import require, utf8
+from hfcollate.engines.primitives import MARK, ROW_END, helper, is_inside_character, load8, loop, put
+from hfcollate.engines.word_table import translate
+from hfcollate.ragged import Ragged
+
+_LOCAL = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Nmt", "Precompiled", "StripAccents"}
+
+# Alone, a SIMPLE character stays as it is, or is ASCII and becomes one other byte.
+_SIMPLE, _CHANGES, _JOINS = 1, 2, 3
+_ALL_SIMPLE = np.uint64(0x0101010101010101 * _SIMPLE)
+
+
+def own_normalizer(settings: dict[str, Any]) -> Any:
+    """The `tokenizers` object for a normalizer's JSON."""
+    model = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+    return tokenizers.Tokenizer.from_str(json.dumps({"normalizer": settings, "model": model})).normalizer
+
+
+def may_join(character: str) -> bool:
+    """Whether it might compose, swap places or share a grapheme with a neighbour, in any Unicode version.
+
+    This errs towards yes, which only costs time: all that came after Unicode 3.2 is taken to join.
+    """
+    if character in "\t\n":
+        return False
+    opening = unicodedata.normalize("NFKD", character)[0]
+    kinds = unicodedata.ucd_3_2_0.category(character), *map(unicodedata.category, character + opening)
+    is_jamo = "\u1100" <= character <= "\u11ff" or "\u1160" <= opening <= "\u11ff"
+    return is_jamo or character == "\ufffd" or any(kind[0] in "CM" for kind in kinds)  # BERT drops U+FFFD
+
+
+class Normalizer(Rewriter):
+    def __init__(self, settings: dict[str, Any]) -> None:
+        swaps_one = settings["type"] == "Replace" and len(settings["pattern"].get("String", "")) == 1
+        require(settings["type"] in _LOCAL or swaps_one, f"the normalizer {settings['type']}")
+        self.normalize = own_normalizer(settings).normalize_str
+        self.byte_map = np.arange(256, dtype=np.uint8)
+        self.classes = CharacterClasses(lambda characters: [self._classify(each) for each in characters])
+        self.maps_bytes = bool((self.byte_map != np.arange(256)).any())
+
+    def _classify(self, character: str) -> int:
+        if may_join(character):
+            return _JOINS
+        normal = self.normalize(character)
+        if len(normal) == 1 and (character + normal).isascii():
+            self.byte_map[ord(character)] = ord(normal)
+            return _SIMPLE
+        return _SIMPLE if normal == character else _CHANGES
+
+    def _resolve(self, text: np.ndarray, clusters: np.ndarray) -> Ragged:
+        data = text.data
+        return utf8([self.normalize(str(data[start:end], "utf-8")) for start, end in clusters.tolist()])
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        clusters = np.empty((2 * len(chunk.text), 2), np.int32)
+        count = _find_clusters(chunk.text, chunk.spans, self.classes.of_bytes(chunk.text), clusters)
+        if not count and not self.maps_bytes:
+            return chunk
+        normal = Ragged(np.empty(0, np.int32), np.zeros(1, np.int64))
+        if count:
+            normal = translate(chunk._replace(spans=clusters[:count]), self._resolve)
+        text, spans = new_text(len(chunk.text) + len(normal.values)), np.empty_like(chunk.spans)
+        size = _rewrite(
+            chunk.text, chunk.spans, clusters[:count], normal.values, normal.offsets, self.byte_map, text, spans
+        )
+        return chunk._replace(text=text[:size], spans=spans)
+
+    def around_cut(self, left: str, right: str) -> tuple[str, str] | None:
+        alone = self.classes.of_characters(left + right) != _JOINS
+        bounds = np.flatnonzero(alone[:-1] & alone[1:]) + 1
+        if not {len(left) - 1, len(left), len(left) + 1} <= set(bounds.tolist()):
+            return None
+        left, right = left[bounds[0] :], right[: bounds[-1] - len(left)]
+        if not self.normalize(left[-1]) or not self.normalize(right[0]):
+            return None
+        return self.normalize(left), self.normalize(right)
+
+
+@helper
+def _cluster_goes_on(text: np.ndarray, classes: np.ndarray, at: int) -> bool:
+    return is_inside_character(text, at) or classes[at] == _JOINS or classes[at - 1] == _JOINS
+
+
+@loop
+def _find_clusters(text: np.ndarray, spans: np.ndarray, classes: np.ndarray, out: np.ndarray) -> int:
+    """Lists the clusters that are not one SIMPLE character, each as a row of its own."""
+    count = 0
+    for index in range(len(spans)):
+        start, end = np.int64(spans[index, 0]), spans[index, 1]
+        at = start
+        while end != MARK and at < end:
+            if load8(classes, at) == _ALL_SIMPLE:
+                at += 8
+            elif classes[at] == _SIMPLE:
+                at += 1
+            else:
+                first = at
+                while first > start and _cluster_goes_on(text, classes, first):
+                    first -= 1
+                at += 1
+                while at < end and _cluster_goes_on(text, classes, at):
+                    at += 1
+                count = put(out, put(out, count, first, at), ROW_END, MARK)
+    return count
+
+
+@loop
+def _rewrite(
+    text: np.ndarray,
+    spans: np.ndarray,
+    clusters: np.ndarray,
+    normal: np.ndarray,
+    offsets: np.ndarray,
+    byte_map: np.ndarray,
+    out: np.ndarray,
+    out_spans: np.ndarray,
+) -> int:
+    size = cluster = 0
+    for index in range(len(spans)):
+        at, end, first = np.int64(spans[index, 0]), np.int64(spans[index, 1]), size
+        if end == MARK:
+            put(out_spans, index, at, end)
+            continue
+        while at < end:
+            stop = min(clusters[2 * cluster, 0], end) if 2 * cluster < len(clusters) else end
+            for step in range(stop - at):
+                out[np.uint64(size + step)] = byte_map[text[np.uint64(at + step)]]
+            size += stop - at
+            if stop == end:
+                break
+            for position in range(offsets[cluster], offsets[cluster + 1]):
+                out[size] = normal[position]
+                size += 1
+            at = clusters[2 * cluster, 1]
+            cluster += 1
+        put(out_spans, index, first, size)
+    return size
