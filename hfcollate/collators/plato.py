@@ -1,0 +1,58 @@
+"""PLATO's own keys: masks of ones and zeros, and flat indices, both with room for the latent slot.
+
+`slots` is 1 where the model puts a latent slot before each row, and else 0. Rows are padded on the right.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hfcollate.collators.flat_targets import flat_targets
+from hfcollate.collators.isolation import MAX_MASK_VALUES
+from hfcollate.jit import frozen, kernel
+
+
+def visibility(lengths: np.ndarray, prefixes: np.ndarray, width: int) -> np.ndarray:
+    """[rows, width, width] float32: 1 where a token sees a key, which is in the prefix or no later than itself.
+
+    >>> visibility(np.array([3]), np.array([2]), 4)[0].astype(int).tolist()
+    [[1, 1, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0], [0, 0, 0, 0]]
+    """
+    if len(lengths) * width * width > MAX_MASK_VALUES:
+        raise ValueError(
+            f"A mask for {len(lengths)} rows of {width} tokens would hold {len(lengths) * width * width:,} values, "
+            f"and the limit is {MAX_MASK_VALUES:,}. Give Dialogue a max_length, or use a smaller batch."
+        )
+    mask = np.empty((len(lengths), width, width), np.float32)
+    _fill(frozen(lengths, np.int64), frozen(prefixes, np.int64), mask)
+    return mask
+
+
+@kernel
+def _fill(lengths: np.ndarray, prefixes: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(lengths)):
+        for query in range(lengths[row]):
+            seen = max(prefixes[row], query + 1)
+            keys = out[row, query]
+            keys[:seen] = 1
+            keys[seen:] = 0
+        out[row, lengths[row] :] = 0
+
+
+def target_keys(labels: np.ndarray, slots: int, *, next_token: bool, bow: bool) -> dict[str, np.ndarray]:
+    """`tgt_label` and `tgt_pos`, the flat index of the state that predicts each; with `bow`, its row too.
+
+    >>> keys = target_keys(np.array([[-100, -100, 7], [-100, 4, 2]]), 1, next_token=True, bow=True)
+    >>> keys["tgt_label"].ravel().tolist(), keys["tgt_pos"].ravel().tolist(), keys["bow_pos"].ravel().tolist()
+    ([7, 4, 2], [2, 5, 6], [0, 1, 1])
+    """
+    places, ids = (values.reshape(-1, 1) for values in flat_targets(labels))
+    rows = places // labels.shape[1]
+    keys = {"tgt_label": ids, "tgt_pos": places + (rows + 1) * slots - next_token}
+    return keys | {"bow_label": ids.copy(), "bow_pos": rows} if bow else keys
+
+
+def label_positions(lengths: np.ndarray, width: int, slots: int, *, last: bool) -> np.ndarray:
+    """The flat index of the state that ranks each row: its `last` token's, or else its first's."""
+    starts = np.arange(len(lengths)) * (width + slots)
+    return (starts + lengths - 1 + slots if last else starts).reshape(-1, 1)

@@ -1,0 +1,245 @@
+"""The `SpanCorrupt` step."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hfcollate.jit import frozen, kernel
+from hfcollate.options import MAX_LENGTH, as_names, require_int, require_share
+from hfcollate.ragged import Layout, Ragged
+from hfcollate.rng import below, bits
+from hfcollate.rows import Rows
+from hfcollate.steps import cutting
+from hfcollate.steps.base import Context, TokenizerStep
+from hfcollate.steps.markers import find_token, marker_ids
+
+
+@dataclass(frozen=True)
+class SpanCorrupt(TokenizerStep):
+    """T5's objective: random spans leave `input_ids`, each for a sentinel, and follow those sentinels in `labels`.
+
+    A row loses round(`rate` × its tokens) in spans of `mean_span` tokens on average, and at least one token. Its
+    frame and EOS stay. `sentinels` lists the tokens or ids to use in turn; by default they are <extra_id_0> and on.
+
+    >>> step = SpanCorrupt(tokenizer, 0.4, mean_span=2, sentinels=[99, 98, 97])
+    >>> Dataset.from_dict({"input_ids": [[11, 12, 13, 14, 15, 16, 17, 18, 19, 0]]}).map(step, batched=True)[0]
+    {'input_ids': [11, 99, 14, 15, 16, 98, 19, 0], 'labels': [99, 12, 13, 98, 17, 18, 0]}
+    """
+
+    row_for_row = True
+    needs_vocabulary = False
+
+    rate: float = 0.15
+    _: KW_ONLY
+    mean_span: float = 3.0
+    sentinels: Sequence[Any] = ()
+    seed: int = 0
+    token_columns: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        tok = self.tok
+        super().__post_init__()
+        require_share(self, "rate", ends=False)
+        require_int(self, "seed", 0)
+        if not isinstance(self.mean_span, numbers.Real) or not 1 <= self.mean_span < math.inf:
+            raise ValueError(f"SpanCorrupt: mean_span must be a number of at least 1, not {self.mean_span!r}.")
+        as_names(self, "token_columns")
+        as_names(self, "sentinels")
+        sentinels = self.sentinels or _own_sentinels(tok)
+        if not sentinels:
+            raise ValueError(
+                "SpanCorrupt needs sentinels, and this tokenizer has no <extra_id_0>. Name yours with sentinels=[...], "
+                'or add them: tokenizer.add_tokens([f"<extra_id_{n}>" for n in range(100)], special_tokens=True), '
+                "and then model.resize_token_embeddings(len(tokenizer))."
+            )
+        object.__setattr__(self, "sentinels", marker_ids(tok, sentinels, self.tok.size, self.name))
+        if not self._ending:
+            raise ValueError(
+                "SpanCorrupt ends each target with an EOS, and this tokenizer has none. Set its eos_token."
+            )
+
+    def lengths(self, window: int) -> tuple[int, int]:
+        """The lengths of the input and the target that a full row of `Window(tokenizer, window)` gives.
+
+        >>> SpanCorrupt(tokenizer, sentinels=range(60, 100)).lengths(100)
+        (90, 21)
+        """
+        frame = len(self.tok.opening) + len(self.tok.closing)
+        noise, spans = self._budget(cutting.room_in(window, self.tok, self.name))
+        if spans > len(self.sentinels):
+            raise self._too_few(f"a window of {window:,} tokens", spans)
+        return window - noise + spans, noise + spans + frame - len(self.tok.closing) + len(self._ending)
+
+    def window_length(self, input_length: int) -> int:
+        """The longest `Window` whose rows give inputs of at most `input_length` tokens.
+
+        >>> SpanCorrupt(tokenizer, sentinels=range(60, 100)).window_length(90)
+        100
+        """
+        room = cutting.room_in(input_length, self.tok, self.name)
+
+        def kept(length: int) -> int:
+            noise, spans = self._budget(length)
+            return length - noise + spans
+
+        window = bisect.bisect_right(range(MAX_LENGTH), room, key=kept) - 1 + input_length - room
+        self.lengths(window)
+        return window
+
+    @property
+    def _ending(self) -> tuple[int, ...]:
+        return self.tok.closing or (() if self.tok.eos_id is None else (self.tok.eos_id,))
+
+    def _budget(self, length: int) -> tuple[int, int]:
+        return _budget.py_func(length, float(self.rate), float(self.mean_span))  # type: ignore[no-any-return]
+
+    def run(self, rows: Rows, context: Context) -> Rows:
+        self._require_plain_rows(rows)
+        rows = self.aligned(rows, self.token_columns)
+        cutting.require_single_documents(rows, self.tok, self.name)
+        ids = rows.ids(self.name)
+        self._refuse_sentinels(rows, ids)
+        bodies = cutting.Bodies.of(ids, self.tok)
+        lengths = bodies.lengths - bodies.end_with(ids, self.tok.eos_id)
+        inputs, targets, spans = _draw(
+            frozen(ids.offsets),
+            frozen(bodies.starts),
+            frozen(lengths),
+            self.keys(ids, rows, context, self.seed),
+            float(self.rate),
+            float(self.mean_span),
+            len(self.tok.opening),
+            len(self._ending),
+        )
+        if spans.max(initial=0) > len(self.sentinels):
+            row = spans.argmax()
+            raise self._too_few(f"{rows.name_row(row)}, with {ids.lengths[row]:,} tokens,", spans[row])
+        inserted = {"input_ids": _inserted(self.tok.opening + self._ending, tuple(self.sentinels))}
+        labels = Layout(*targets).gather(ids.values, inserted["input_ids"])
+        corrupted = replace(rows, other={}).gather(Layout(*inputs), None, inserted).tokens
+        tokens = corrupted | {"labels": labels.with_values(labels.values.astype(np.int32))}
+        return replace(rows, tokens=tokens, traits=rows.traits | {"target"}, unpadded=None)
+
+    def _require_plain_rows(self, rows: Rows) -> None:
+        if rows.documents:
+            raise ValueError(
+                "SpanCorrupt can't take packed or dialogue rows: one target would mix their documents. Fill rows "
+                "with Window(tokenizer, length, join=True) instead of Pack."
+            )
+        for name in ("labels", "position_ids"):
+            if name in rows.tokens or name in rows.other:
+                raise ValueError(
+                    f"SpanCorrupt got rows with the column {name!r}, which would not fit the new rows. Start from "
+                    f"rows that are not corrupted or masked, or use ds.remove_columns({name!r})."
+                )
+
+    def _refuse_sentinels(self, rows: Rows, ids: Ragged) -> None:
+        sentinels = _inserted((), tuple(self.sentinels))
+        near = np.flatnonzero((ids.values >= int(sentinels.min())) & (ids.values <= int(sentinels.max())))
+        if near.size and (found := near[np.isin(ids.values[near], sentinels)]).size:
+            raise ValueError(
+                f"SpanCorrupt found the sentinel with id {ids.values[found[0]]} in "
+                f"{rows.name_row(ids.row_of(found[0]))}, where it would stand for no span. Remove tokens such as "
+                "<extra_id_0> from the text, or choose sentinels that text never has."
+            )
+
+    def _too_few(self, what: str, spans: int) -> ValueError:
+        count = len(self.sentinels)
+        longest = bisect.bisect_right(range(MAX_LENGTH), count, key=lambda length: self._budget(length)[1]) - 1
+        longest += len(self.tok.opening) + len(self.tok.closing)
+        return ValueError(
+            f"SpanCorrupt has {count:,} sentinels, and {what} needs {spans:,}. Cut rows first with "
+            f"Window(tokenizer, {longest}) or less, raise mean_span, lower rate, or give it more sentinels."
+        )
+
+
+def _own_sentinels(tok: Any) -> list[int | None]:
+    for pattern in ("<extra_id_{}>", "▁<extra_id_{}>"):  # T5's and mT5's
+        found = (find_token(tok, pattern.format(number)) for number in itertools.count())
+        if ids := list(itertools.takewhile(lambda token: token is not None, found)):
+            return ids
+    return []
+
+
+@functools.lru_cache(maxsize=16)
+def _inserted(frame: tuple[int, ...], sentinels: tuple[int, ...]) -> np.ndarray:
+    return frozen(np.array(frame + sentinels))
+
+
+@kernel
+def _budget(length: int, rate: float, mean_span: float) -> tuple[int, int]:
+    """The tokens to remove and the spans that they make. A token stays between spans, and one in all if it can."""
+    noise = min(max(round(length * rate), 1), max(length - 1, 1), length)
+    return noise, min(max(round(noise / mean_span), 1), noise, length - noise + 1)
+
+
+@kernel
+def _choose(key: np.uint64, size: int, marks: np.ndarray, out: np.ndarray, count: int) -> None:
+    """Write `count` distinct numbers below `size` in ascending order: Floyd's sampling. `marks` stays all false."""
+    for top in range(size - count, size):
+        pick = below(key, top, top + 1)
+        marks[top if marks[pick] else pick] = True
+    found = 0
+    for number in range(size):
+        out[found] = number
+        found += marks[number]
+    marks[:size] = False
+
+
+@kernel
+def _draw(
+    offsets: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    keys: np.ndarray,
+    rate: float,
+    mean_span: float,
+    opening: int,
+    ending: int,
+) -> tuple:
+    """The layouts of the inputs and of the targets, and each row's count of spans.
+
+    Every way to place so many tokens in so many spans is equally likely. The inserted tokens are the target's
+    `opening` and `ending` ones, and then the sentinels.
+    """
+    rows, longest, total = len(lengths), 0, 0
+    spans = np.empty(rows, np.int64)
+    for row in range(rows):
+        spans[row] = _budget(lengths[row], rate, mean_span)[1]
+        longest, total = max(longest, lengths[row]), total + spans[row]
+    marks = np.zeros(longest + 1, np.bool_)
+    gaps, cuts = np.empty(longest + 2, np.int64), np.empty(longest + 2, np.int64)
+    inputs, targets = np.zeros((2, 2 * (total + rows)), np.int64), np.zeros((2, 2 * (total + rows)), np.int64)
+    bounds = np.zeros((2, rows + 1), np.int64)
+    inserted, at = offsets[-1], 0
+    for row in range(rows):
+        noise, count = _budget(lengths[row], rate, mean_span)
+        if count:
+            _choose(bits(keys[row], 0), lengths[row] - noise + 1, marks, gaps, count)  # the tokens kept before each
+            _choose(bits(keys[row], 1), noise - 1, marks, cuts, count - 1)  # the last of the removed tokens in each
+            cuts[count - 1] = noise - 1
+        targets[0, at], targets[1, at] = inserted, opening
+        copied, removed = offsets[row], 0
+        for span in range(count):
+            start, size = starts[row] + gaps[span] + removed, cuts[span] + 1 - removed
+            sentinel = inserted + opening + ending + span
+            inputs[0, at], inputs[1, at] = copied, start - copied
+            inputs[0, at + 1], inputs[1, at + 1] = sentinel, 1
+            targets[0, at + 1], targets[1, at + 1] = sentinel, 1
+            targets[0, at + 2], targets[1, at + 2] = start, size
+            copied, removed, at = start + size, removed + size, at + 2
+        inputs[0, at], inputs[1, at] = copied, offsets[row + 1] - copied
+        targets[0, at + 1], targets[1, at + 1] = inserted + opening, ending
+        at += 2
+        bounds[0, row + 1] = bounds[0, row] + offsets[row + 1] - offsets[row] - noise + count
+        bounds[1, row + 1] = bounds[1, row] + opening + noise + count + ending
+    return (inputs[0], inputs[1], bounds[0]), (targets[0], targets[1], bounds[1]), spans
