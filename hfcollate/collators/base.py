@@ -182,8 +182,8 @@ class Collator(DataCollatorMixin):
             prefix_lengths=rows.documents.get("prefix_lengths"),
             allowed=allowed,
         )
-        if under_dispatcher():
-            inputs.pop("use_cache", None)  # it can't join a bool across processes; Trainer turns the cache off
+        if "use_cache" in inputs and under_dispatcher():
+            inputs["use_cache"] = ()  # as false as False, which accelerate can't join across processes
         return inputs
 
     def mask(self, lengths: np.ndarray, width: int) -> np.ndarray:
