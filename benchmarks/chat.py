@@ -1,0 +1,107 @@
+"""Chats to labelled rows, against `apply_chat_template` with assistant masks on TRL's marked copy of the template."""
+
+import copy
+import functools
+import importlib.util
+import statistics
+from pathlib import Path
+
+import datasets
+import harness
+from transformers import AutoTokenizer
+
+import hfcollate as hc
+
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+TARGETS = {"smollm2": 12, "qwen3": 5}
+
+
+def plain(paragraphs, turns):
+    return [{"role": ("user", "assistant")[turn % 2], "content": next(paragraphs)} for turn in range(turns)]
+
+
+def reasoned(paragraphs, turns):
+    chat = plain(paragraphs, turns)
+    chat[-1]["content"] = f"<think>\n{next(paragraphs)}\n</think>\n\n{chat[-1]['content']}"
+    return chat
+
+
+def with_tools(paragraphs, turns):
+    call = {"type": "function", "function": {"name": "search", "arguments": {"query": next(paragraphs)[:40]}}}
+    chat = plain(paragraphs, turns - 2)
+    chat[-1:-1] = [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": next(paragraphs)},
+    ]
+    return chat
+
+
+# (what, how a chat is made, chats, turns, templates, whether the targets apply)
+USUAL = [("chats", plain, 5000, 2, TARGETS, True), ("chats", plain, 500, 40, TARGETS, True)]
+OTHERS = [
+    ("chats", plain, 50, 2, TARGETS, False),
+    ("chats", plain, 5, 1000, TARGETS, False),
+    ("reasoned chats", reasoned, 2000, 2, TARGETS, False),
+    ("chats with a tool call", with_tools, 2000, 4, ["qwen3"], False),
+]
+
+
+def with_template(tok, name):
+    tok = copy.copy(tok)
+    tok.chat_template = (TEMPLATES / f"{name}.jinja").read_text()
+    return tok
+
+
+def row_by_row(tok, ds):
+    def label(row):
+        found = tok.apply_chat_template(row["messages"], return_assistant_tokens_mask=True)
+        return {"input_ids": found["input_ids"], "assistant_masks": found["assistant_masks"]}
+
+    return ds.map(label, remove_columns=ds.column_names, new_fingerprint="peer")  # spares it hashing the tokenizer
+
+
+def after_setup(work, ds, repeats):
+    """The median time with an empty `datasets` cache, once the template is compiled and the engine loaded."""
+    work(ds.select(range(2)))
+    times = []
+    for _ in range(repeats):
+        with harness.on_disk(ds) as stored:
+            elapsed, result = harness.seconds(functools.partial(work, stored))
+            times.append(elapsed)
+            ids = result.with_format("arrow")["input_ids"].to_pylist()
+    return statistics.median(times), ids
+
+
+def main():
+    parser = harness.corpus_parser(__doc__)
+    parser.add_argument(
+        "--others", action="store_true", help="time other sizes and kinds of chat, which have no target"
+    )
+    parser.add_argument("--template", choices=TARGETS, help="time only this template")
+    args = parser.parse_args()
+    texts = harness.load_corpus(args.corpus)["text"][:]
+    base = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    table = harness.Table()
+    for what, make, count, turns, templates, has_target in OTHERS if args.others else USUAL:
+        paragraphs = (part.strip() for text in texts for part in text.split("\n\n") if part.strip())
+        ds = datasets.Dataset.from_dict({"messages": [make(paragraphs, turns) for _ in range(count)]})
+        for name in templates:
+            if args.template not in (None, name):
+                continue
+            step = hc.TokenizeChat(with_template(base, name))
+            theirs, their_ids = after_setup(
+                functools.partial(row_by_row, with_template(base, f"{name}_training")), ds, 1
+            )
+            ways = {
+                "apply": lambda stored, step=step: hc.apply(stored, step),
+                "map": lambda stored, step=step: stored.map(step, batched=True),
+            }
+            for way, work in ways.items():
+                ours, ids = after_setup(work, ds, 3)
+                assert name != "smollm2" or ids == their_ids  # Qwen3's marked copy renders earlier answers its own way
+                work = f"{count:,} {what} of {turns:,} turns, {name} template, `{way}`"
+                table.add(work, "`apply_chat_template`", theirs, ours, TARGETS[name] if has_target else None)
+
+
+if __name__ == "__main__":
+    main()

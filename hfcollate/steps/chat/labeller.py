@@ -1,0 +1,135 @@
+"""From one stored chat to its text and the ranges of characters that the assistant wrote."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from hfcollate.steps.chat import ChatError
+from hfcollate.steps.chat.control import Controls, any_of
+from hfcollate.steps.chat.messages import Message, read_arguments, read_tools
+from hfcollate.steps.chat.outline import Outline, Slot, stand_in
+from hfcollate.steps.chat.skeleton import Skeleton
+from hfcollate.steps.chat.template import THINK_TAGS, ChatTemplate, Renderer
+from hfcollate.steps.chat.turns import PROBE_TOOL, TAG, Turns
+
+
+class Marked(NamedTuple):
+    text: str
+    bounds: list[int]  # the start and end of each answer in turn
+    pieces: list[str] | None = None  # the text as [text, typed control token, text, ...], if it has any
+    left_out: str = ""  # what the template dropped from its messages
+
+
+class Labeller:
+    """Serves one batch, and remembers what it learns about the template meanwhile.
+
+    A chat is rendered once, and the first of each shape once more.
+    """
+
+    def __init__(self, template: ChatTemplate, arguments: dict[str, Any]) -> None:
+        self.template = template
+        # One clock for the batch, or a template that prints the date could differ from its own skeleton.
+        self.arguments = {"strftime_now": datetime.now().strftime} | arguments
+        self.words = template.words
+        self.cues = re.compile(f"({any_of(template.cues)})")
+        untagged = (token for token in template.added_tokens if token.strip() and not re.fullmatch(TAG, token))
+        self._tags = re.compile(f"{TAG}|{any_of(token for token in untagged if token in template.default)}")
+        self._turns: dict[Any, Turns] = {}
+        self._settings: dict[str, Setting] = {}
+
+        try:
+            boundaries = self.turns({}, False, None).boundaries
+        except ChatError:  # it may insist on a system message
+            boundaries = self.turns({}, False, stand_in(0)).boundaries
+        parting = {token for token in template.added_tokens if token.strip() and token in boundaries} - {*THINK_TAGS}
+        special = {token for token, is_special in template.added_tokens.items() if is_special}
+        self.controls = Controls(special | parting, own=template.cues - parting)
+        self.finds_markup = re.compile(any_of(special | parting | template.cues)).search
+        self._usual = Setting(self, None, None)
+
+    def setting(self, tools: Any, arguments: Any) -> Setting:
+        """For a row's cells in the columns `tools` and `chat_template_kwargs`."""
+        if tools is None and arguments is None:
+            return self._usual
+        key = repr((tools, arguments))
+        if key not in self._settings:
+            self._settings[key] = Setting(self, tools, arguments)
+        return self._settings[key]
+
+    def turns(self, arguments: dict[str, Any], has_tools: bool, system: str | None) -> Turns:
+        key = repr(arguments), has_tools, system
+        if key not in self._turns:
+            render = Renderer(self.template, [PROBE_TOOL] if has_tools else None, self.arguments | arguments)
+            self._turns[key] = Turns(render, self._tags, system)
+        return self._turns[key]
+
+
+class Setting:
+    """The chats that share their tools and template arguments."""
+
+    def __init__(self, labeller: Labeller, tools: Any, arguments: Any) -> None:
+        self._labeller = labeller
+        self._arguments = read_arguments(arguments)
+        variables = labeller.arguments | self._arguments
+        stored = read_tools(tools) or read_tools(variables.get("tools"))
+        self._tools = labeller.controls.hide(stored)
+        self._hides_tokens = self._tools != stored
+        self._render = Renderer(labeller.template, self._tools, variables)
+        self._skeletons: dict[Any, Skeleton] = {}
+
+    def mark(self, chat: list[Message], muted: Container[int]) -> Marked:
+        """`muted` holds the numbers of the answers that are no targets."""
+        finds_markup = self._labeller.finds_markup
+        for message in chat:
+            content = message.get("content")
+            if len(message) > 2 or type(content) is not str or not content or finds_markup(content):
+                return self._mark_any(chat, muted)
+        if self._hides_tokens:
+            return self._mark_any(chat, muted)
+
+        # Plain chats share a skeleton whatever their whitespace, if the template keeps it all or trims it all.
+        text = self._render(chat)
+        roles = tuple([message["role"] for message in chat])
+        skeleton = self._skeletons.get(roles) or self._plain_skeleton(roles)
+        values = [message["content"] for message in chat]
+        bounds = skeleton.exact_bounds(text, values, muted)
+        if bounds is None:
+            bounds = skeleton.exact_bounds(text, [value.strip() for value in values], muted)
+        return self._outlined(chat, text, muted) if bounds is None else Marked(text, bounds)
+
+    def _mark_any(self, chat: list[Message], muted: Container[int]) -> Marked:
+        controls = self._labeller.controls
+        if any("tool_calls" in message for message in chat):
+            fit = self._turns(chat[0]).fit_calls
+            chat = [fit(said, f"message {index}") if "tool_calls" in said else said for index, said in enumerate(chat)]
+        hidden = [controls.hide_in(message) for message in chat]
+        marked = self._outlined(hidden, self._render(hidden), muted)
+        if hidden == chat and not self._hides_tokens:
+            return marked
+        pieces, bounds = controls.reveal(marked.text, marked.bounds)
+        return Marked("".join(pieces), bounds, pieces, marked.left_out)
+
+    def _outlined(self, chat: list[Message], text: str, muted: Container[int]) -> Marked:
+        outline = Outline(chat, self._labeller.cues)
+        key = repr(outline.messages), tuple(outline.slots)
+        if key not in self._skeletons:
+            self._skeletons[key] = Skeleton(self._render(outline.messages), outline.slots, self._turns(chat[0]))
+        skeleton = self._skeletons[key]
+        left_out = "\n".join([outline.values[number] for number in skeleton.left_out])
+        return Marked(text, skeleton.bounds(text, outline.values, muted), None, left_out)
+
+    def _plain_skeleton(self, roles: tuple[str, ...]) -> Skeleton:
+        outline = [{"role": role, "content": stand_in(index)} for index, role in enumerate(roles)]
+        slots = [Slot(index, role) for index, role in enumerate(roles)]
+        self._skeletons[roles] = Skeleton(self._render(outline), slots, self._turns(outline[0]))
+        return self._skeletons[roles]
+
+    def _turns(self, first: Message) -> Turns:
+        """A cue in the system message, such as /no_think, can change how every answer opens."""
+        system = None
+        if first["role"] == "system":
+            system = " ".join([*sorted(set(self._labeller.cues.findall(first["content"]))), stand_in(0)])
+        return self._labeller.turns(self._arguments, self._tools is not None, system)

@@ -1,0 +1,65 @@
+"""From ranges of tokens to labelled rows of a bounded length."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from hfcollate.columns import NO_TARGET
+from hfcollate.ragged import Layout, Ragged
+from hfcollate.rows import Rows
+from hfcollate.steps.base import Context, Step
+
+
+def labels_within(ids: Ragged, bounds: Ragged) -> Ragged:
+    """Each row of `bounds` holds the start and end of each range of targets in turn.
+
+    >>> labels_within(Ragged.from_lists([[5, 6, 7], [8, 9]]), Ragged.from_lists([[1, 3], []])).tolist()
+    [[-100, 6, 7], [-100, -100]]
+    """
+    edges = np.maximum.accumulate(bounds.values + np.repeat(ids.starts, bounds.lengths))
+    sizes = np.diff(edges, prepend=0, append=len(ids.values))
+    labels = ids.values.astype(np.int32)
+    np.putmask(labels, np.repeat(np.arange(len(sizes)) % 2 == 0, sizes), NO_TARGET)
+    return ids.with_values(labels)
+
+
+def labelled_rows(
+    step: Step,
+    rows: Rows,
+    consumed: Iterable[str],
+    tokens: dict[str, Ragged],
+    answers: Ragged,
+    max_length: int | None,
+    context: Context,
+) -> Rows:
+    """`rows` with their `tokens`, less those that have no target.
+
+    A row over `max_length` ends after the last of its `answers` that fits. If none does it ends inside the first,
+    and so without an end of turn.
+    """
+    labels = tokens["labels"]
+    rows = rows.tokenized(consumed, tokens)
+    useful = labels.with_values(labels.values != NO_TARGET).any_in_row()
+    if max_length is None or not (too_long := useful & (labels.lengths > max_length)).any():
+        return step.drop(rows, ~useful, "dropped for having no target", context)
+
+    owners = np.repeat(np.arange(len(answers)), answers.lengths // 2)
+    starts, ends = answers.values[::2], answers.values[1::2]
+    fits = (ends <= max_length) & (starts < ends)
+    whole = np.zeros(len(rows), np.int64)
+    np.maximum.at(whole, owners[fits], ends[fits])
+    kept = np.where(too_long, np.where(whole > 0, whole, max_length), labels.lengths)
+    heads = Layout.of((labels.starts, kept))
+    cut = {name: heads.gather(column.values) for name, column in tokens.items()}
+    left = cut["labels"].with_values(cut["labels"].values != NO_TARGET).any_in_row()
+
+    for which, reason, lost in (
+        (~useful, "dropped for having no target", labels.lengths),
+        (too_long & ~left, f"dropped for having no target in the first {max_length} tokens", labels.lengths),
+        (too_long & left & (whole > 0), f"cut after the last answer within {max_length} tokens", labels.lengths - kept),
+        (too_long & left & (whole == 0), f"cut inside an answer, at {max_length} tokens", labels.lengths - kept),
+    ):
+        context.tally.add(step.name, reason, which.sum(), lost[which].sum())
+    return rows.with_tokens(**cut).take(np.flatnonzero(left))
