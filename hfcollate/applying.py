@@ -15,16 +15,14 @@ import numpy as np
 import pyarrow as pa
 from datasets.fingerprint import Hasher
 
-from hfcollate.reader import Reader
+from hfcollate.reader import BATCH_BYTES, Reader
 from hfcollate.row_format import write_table
 from hfcollate.schema import features_after, require_dataset
 from hfcollate.steps.base import Context, Step, require_steps, run_steps
-from hfcollate.streams import apply_to_stream
+from hfcollate.streams.stepped import apply_to_stream
 from hfcollate.tally import Dropped, Tally
 
 logger = logging.getLogger("hfcollate")
-
-BATCH_BYTES = 16 * 2**20  # part of the result: rows are joined and packed within a batch
 
 
 def apply(ds: Any, *steps: Step, num_proc: int | None = None) -> Any:
@@ -43,7 +41,7 @@ def apply(ds: Any, *steps: Step, num_proc: int | None = None) -> Any:
         return type(ds)({split: apply(part, *steps, num_proc=num_proc) for split, part in ds.items()})
     require_dataset(ds, "apply")
     if isinstance(ds, datasets.IterableDataset):
-        return apply_to_stream(ds, steps)
+        return apply_to_stream(ds, steps, BATCH_BYTES)
 
     reader = Reader(ds)
     features = features_after(steps, ds.features)

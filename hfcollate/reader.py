@@ -13,6 +13,7 @@ from hfcollate.ragged import is_list, offsets_of
 from hfcollate.row_format import read_table
 from hfcollate.rows import Rows
 
+BATCH_BYTES = 16 * 2**20  # part of the result: rows are joined and packed within a batch
 ROW_OVERHEAD = 32  # bytes; bounds the number of rows in a batch of empty ones
 
 

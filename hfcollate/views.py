@@ -15,6 +15,7 @@ from hfcollate.row_view import RowView, views_of
 from hfcollate.rows import Rows
 from hfcollate.schema import features_after, require_dataset
 from hfcollate.steps.base import Context, Step, require_steps, run_steps
+from hfcollate.streams.view import LiveStream
 from hfcollate.tally import Tally
 from hfcollate.training_loop import Epoch
 
@@ -40,7 +41,7 @@ def live(ds: Any, *steps: Step) -> Any:
                 f"live runs only steps that give one row for each row, and {step.name} doesn't. Store its rows "
                 f"first: live(apply(ds, ..., {step.name}(...)), ...)."
             )
-    return LiveDataset(ds, steps)
+    return LiveStream(ds, steps) if isinstance(ds, datasets.IterableDataset) else LiveDataset(ds, steps)
 
 
 class LiveDataset(torch.utils.data.Dataset):
