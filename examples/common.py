@@ -51,8 +51,8 @@ class PrintLoss(TrainerCallback):
             print(f"step {state.global_step:4}  loss {logs['loss']:.3f}", flush=True)
 
 
-def train(model, rows, collator, args, batch_size, learning_rate):
-    """Train for `args.steps` steps and print the loss. Nothing is saved."""
+def train(model, rows, collator, args, batch_size, learning_rate, **options):
+    """Train for `args.steps` steps and print the loss. Nothing is saved. `options` go to `TrainingArguments`."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
@@ -62,7 +62,7 @@ def train(model, rows, collator, args, batch_size, learning_rate):
             logging_steps=max(args.steps // 6, 1),
             save_strategy="no",
             disable_tqdm=True,
-            dataloader_pin_memory=False,
+            **{"dataloader_pin_memory": False} | options,
         )
         trainer = Trainer(model, arguments, train_dataset=rows, data_collator=collator, callbacks=[PrintLoss()])
         trainer.remove_callback(PrinterCallback)
