@@ -10,6 +10,7 @@ import numpy as np
 from transformers.data.data_collator import DataCollatorMixin
 
 from hfcollate.collators import padding, reading, tensors
+from hfcollate.collators.dispatch import Dispatch
 from hfcollate.collators.isolation import check_isolate, isolating_inputs
 from hfcollate.collators.model_facts import ModelFacts
 from hfcollate.columns import FILLS, ID_COLUMNS, NO_TARGET
@@ -18,7 +19,7 @@ from hfcollate.row_view import RowView
 from hfcollate.rows import Rows
 from hfcollate.tally import Tally
 from hfcollate.tokenizer import TokenizerSnapshot
-from hfcollate.training_loop import under_dispatcher, under_trainer
+from hfcollate.training_loop import under_trainer
 
 Batch = dict[str, Any]
 
@@ -61,6 +62,7 @@ class Collator(DataCollatorMixin):
         self.tok = TokenizerSnapshot.of(self.tok, vocabulary=False)
         self.model = None if self.model is None else ModelFacts.of(self.model)
         self.dropped = Tally()
+        self._dispatch = Dispatch()
         self.padding = "longest" if self.padding is True else self.padding
         self.padding_side = self.padding_side or self.tok.padding_side
         if self.pad_id is None:
@@ -138,11 +140,17 @@ class Collator(DataCollatorMixin):
                 "so the loss would be NaN. A row has none if it is empty, if all its labels are -100, or if it is "
                 "one token for a causal model. Drop such rows first, as Window(tokenizer, length, min_length=2) does."
             )
+        if self._dispatch.joins and column.lengths.all():
+            return rows  # the dispatcher would even out the processes' shares by losing other rows
         self.dropped.add(self.name, "dropped for having no target", (~useful).sum(), column.lengths[~useful].sum())
         return rows.take(np.flatnonzero(useful))
 
     def width(self, longest: int) -> int:
-        width = self.max_length or 0 if self.padding == "max_length" else max(longest, 1)
+        if self.padding == "max_length":
+            width = self.max_length or 0
+        else:
+            positions, spare = self.model.max_positions if self.model else None, getattr(self, "shift_labels", 0)
+            width = self._dispatch.width(max(longest, 1), self.max_length, positions, spare, self.name)
         multiple = self.pad_to_multiple_of or 1
         return -(-width // multiple) * multiple
 
@@ -182,11 +190,13 @@ class Collator(DataCollatorMixin):
             prefix_lengths=rows.documents.get("prefix_lengths"),
             allowed=allowed,
         )
-        if "use_cache" in inputs and under_dispatcher():
+        if "use_cache" in inputs and self._dispatch.slices:
             inputs["use_cache"] = ()  # as false as False, which accelerate can't join across processes
         return inputs
 
     def mask(self, lengths: np.ndarray, width: int) -> np.ndarray:
+        if lengths.min() == width:
+            return np.full((len(lengths), width), not self.invert_mask, np.int64)
         real = padding.real_tokens(lengths, width, self.left)
         return (~real if self.invert_mask else real).astype(np.int64)
 
@@ -217,7 +227,7 @@ class Collator(DataCollatorMixin):
 
     def refuse_dispatcher(self, keys: str) -> None:
         """For keys that have no row axis."""
-        if under_dispatcher():
+        if self._dispatch.slices:
             raise ValueError(
                 f"{self.name} gives {keys}, which Trainer would slice by row as it dispatches a stream's batches. "
                 'Pass TrainingArguments(accelerator_config={"dispatch_batches": False}).'
@@ -227,6 +237,7 @@ class Collator(DataCollatorMixin):
         rows = reading.read_features(features, self.name).with_token_columns(self.token_columns, self.name)
         if self.model is not None and "attention_mask" not in self.model.inputs:
             self._require_visible_boundaries(features, rows, self.model)
+        self._dispatch.require_whole_stream()
         batch = self.collate(rows)
         if "cu_seq_lens_q" in batch:
             self.refuse_dispatcher("flash attention's running totals")

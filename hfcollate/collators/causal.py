@@ -82,9 +82,11 @@ class DataCollatorForCausalLM(Collator):
 
     def _with_labels(self, rows: Rows) -> Rows:
         ids = rows.ids(self.name)
-        labels = rows.tokens.get("labels", ids).values.astype(np.int64)
+        labels = rows.tokens.get("labels", ids).values.astype(np.int32)
         lengths = rows.document_lengths().values
         labels[offsets_of(lengths)[:-1][lengths > 0]] = NO_TARGET
+        if "prefix_lengths" in rows.documents:  # a dialogue's prefix is read both ways, so it can't be predicted
+            labels[count_up(lengths) <= np.repeat(rows.documents["prefix_lengths"].values, lengths)] = NO_TARGET
         return rows.with_tokens(labels=ids.with_values(labels))
 
     def _shift_for_model(self, batch: Batch) -> None:
