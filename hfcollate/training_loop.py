@@ -2,60 +2,88 @@
 
 All that leans on the internals of accelerate and `Trainer` is here. If they change, masks would silently stop
 changing between epochs; the tests that train with workers, with two processes and after a resume are the alarm.
+
+The loop is read from the call stack, which a forked worker inherits. accelerate's own record of the active loader
+won't do: a loader stays in it when its reader stops at the last batch, as `Trainer` does.
 """
 
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+_LOADERS = ("DataLoaderShard.__iter__", "DataLoaderDispatcher.__iter__")
+
+
+class _Loop(NamedTuple):
+    loader: Any = None  # the loader, prepared by accelerate, that is fetching a batch right now
+    training: bool = False  # whether it is `Trainer`'s for training; in a loop of the user's own both are false
+    evaluating: bool = False
+
 
 class Epoch:
-    """A view's epoch, in shared memory so that persistent workers see it change."""
+    """A view's epoch, in shared memory so that persistent workers see it change. It is 0 while `Trainer` evaluates."""
 
     def __init__(self) -> None:
         self._shared = torch.zeros(1, dtype=torch.int64).share_memory_()
+        self._fixed: int | None = None  # in a spawned worker, what the stack said when it was started
 
     @property
     def value(self) -> int:
-        return int(self._shared.item())
+        fixed = _fixed_epoch() if self._fixed is None else self._fixed
+        return int(self._shared.item()) if fixed is None else fixed
 
     def follow_loader(self, view: Any) -> None:
         """For `__len__`, which samplers call as an epoch starts. Under DDP nothing calls the view's `set_epoch`."""
-        loader = _loader_of(view)
-        if loader is not None and _is_training(loader):
-            self._shared[0] = loader.iteration
+        loop = _running_loop()
+        if loop.training:
+            self.set(view, loop.loader.iteration)
 
     def set(self, view: Any, epoch: int) -> None:
-        """For `set_epoch`, which an evaluation loader calls too, with a count of its own."""
-        loader = _loader_of(view)
-        if loader is None or _is_training(loader):
+        """For `set_epoch`. Every prepared loader calls that with its own count of passes, which is no epoch."""
+        loop = _running_loop()
+        if loop.loader is None or (loop.training and torch.utils.data.get_worker_info() is None):
             self._shared[0] = epoch
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_shared": self._shared, "_fixed": _fixed_epoch()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._shared, self._fixed = state["_shared"].share_memory_(), state["_fixed"]
 
 
 def under_trainer() -> bool:
-    """Whether a loader that `Trainer` or accelerate prepared is being read."""
-    return _active_loader() is not None
+    """Whether a loader that `Trainer` or accelerate prepared is fetching a batch."""
+    return _running_loop().loader is not None
 
 
 def under_dispatcher() -> bool:
     """Whether accelerate will slice each tensor of the batch along its first axis, as it does for streams."""
-    return type(_active_loader()).__name__ == "DataLoaderDispatcher"
+    return type(_running_loop().loader).__name__ == "DataLoaderDispatcher"
 
 
-def _active_loader() -> Any:
-    state = sys.modules.get("accelerate.state")
-    return state and state.GradientState().active_dataloader
+def _fixed_epoch() -> int | None:
+    """The epoch of this whole pass, if the loop tells. So it also reaches a view inside a `Subset`."""
+    loop = _running_loop()
+    if loop.evaluating:
+        return 0
+    return int(loop.loader.iteration) if loop.training and not loop.loader.persistent_workers else None
 
 
-def _loader_of(view: Any) -> Any:
-    loader = _active_loader()
-    if loader is None or torch.utils.data.get_worker_info() is not None:
-        return None
-    return loader if loader.dataset is view else None
-
-
-def _is_training(loader: Any) -> bool:
-    return loader.worker_init_fn is not None  # `Trainer` seeds the workers of its training loader only
+def _running_loop() -> _Loop:
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_qualname not in _LOADERS:
+        frame = frame.f_back
+    if frame is None:
+        return _Loop()
+    loader = frame.f_locals["self"]
+    while frame is not None and frame.f_code.co_name not in ("get_batch_samples", "evaluation_loop"):
+        frame = frame.f_back
+    if frame is not None:
+        evaluating = frame.f_code.co_name == "evaluation_loop"
+        return _Loop(loader, not evaluating, evaluating)
+    # Someone else reads it. `Trainer` seeds the workers of its training loader only.
+    seeder = getattr(loader.worker_init_fn, "func", None)
+    return _Loop(loader, training=getattr(seeder, "__module__", None) == "transformers.trainer_utils")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+import statistics
 import unicodedata
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -21,7 +22,7 @@ from hfcollate.ragged import Ragged
 from hfcollate.tokenizer import TokenizerSnapshot
 
 # Kinds that need no look at the text. EDGE is a side of an added token or of a row; INSIDE is the rest of a
-# character that an earlier token began; UNSPACED is a letter of a script that is written without spaces.
+# character that an earlier token began, or its accent; UNSPACED is a letter of a script without spaces.
 EDGE, INSIDE, STARTS, JOINS, UNSPACED = range(5)
 # Kinds of a byte-level token, each with a text that the tokenizer's own splitter is tried on.
 _SAMPLES = dict(enumerate(["ab", "123", "((", "'s", " ", "  ", "\n", " ab"], start=UNSPACED + 1))
@@ -130,8 +131,7 @@ def word_table(tok: TokenizerSnapshot) -> WordTable:
     table = np.full((tok.size + 1, 2), EDGE, np.uint8)
     rule = np.ones((_KINDS,) * 3, np.bool_)
     rule[:, INSIDE] = rule[:, JOINS] = False
-    rule[EDGE] = rule[STARTS] = True
-    rule[JOINS, UNSPACED] = True
+    rule[[EDGE, STARTS], JOINS] = True
     if kinds is not None:
         table[list(pieces.values())] = np.fromiter(map(kinds, pieces), (np.uint8, 2), len(pieces))
     if kinds is _sentencepiece_kinds:
@@ -170,9 +170,7 @@ def _family(pieces: dict[str, int], model: Any) -> Kinds | None:
 
 
 def _wordpiece_kinds(prefix: str, token: str) -> tuple[int, int]:
-    if token.startswith(prefix) and token != prefix:
-        return UNSPACED if _is_unspaced(token[len(prefix)]) else JOINS, JOINS
-    return STARTS, JOINS
+    return JOINS if token.startswith(prefix) and token != prefix else STARTS, JOINS
 
 
 def _suffixed_kinds(suffix: str, ends_word: bool, token: str) -> tuple[int, int]:
@@ -184,7 +182,9 @@ def _sentencepiece_kinds(token: str) -> tuple[int, int]:
         return STARTS, JOINS if token.strip("▁ ") else SPACE
     if token[0] == "<" and (byte := _FALLBACK_BYTE.fullmatch(token)):
         head = _byte_kinds(bytes.fromhex(byte[1]))[0]
-        return {INSIDE: (INSIDE, INSIDE), UNSPACED: (UNSPACED, JOINS), BREAK: (STARTS, STARTS)}.get(head, (JOINS, JOINS))
+        return {INSIDE: (INSIDE, INSIDE), UNSPACED: (UNSPACED, JOINS), BREAK: (STARTS, STARTS)}.get(
+            head, (JOINS, JOINS)
+        )
     return UNSPACED if _is_unspaced(token[0]) else JOINS, JOINS
 
 
@@ -199,6 +199,8 @@ def _byte_kinds(raw: bytes) -> tuple[int, int]:
     if last < 0:
         return INSIDE, INSIDE
     tail = _kind_of(raw[last:])
+    if tail == INSIDE:
+        tail = _byte_kinds(raw[:last])[1]
     if raw[0] in _CONTINUATION_BYTES:
         return INSIDE, tail
     if raw[0] == 0x20 and len(raw) > 1:
@@ -208,13 +210,22 @@ def _byte_kinds(raw: bytes) -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of(begun: bytes) -> int:
-    """The kind of a character. One that the token only begins is judged by a neighbour in Unicode."""
-    char = (begun + (b"\x9f" if begun == b"\xf0" else b"\xa0") + b"\xa0\xa0").decode(errors="replace")[0]
+    """The kind of a character. One that the token only begins gets the kind of most that begin so."""
+    char = begun.decode(errors="replace")[0]
+    if char != "\ufffd":
+        return _kind_of_char(char)
+    if begun == b"\xf0":  # rare Han outnumbers the emoji in Unicode, but not in text
+        return SYMBOL
+    endings = (bytes([byte]) + b"\xa0\xa0" for byte in _CONTINUATION_BYTES)
+    return statistics.mode(_kind_of_char((begun + ending).decode(errors="replace")[0]) for ending in endings)
+
+
+def _kind_of_char(char: str) -> int:
     if char.isspace():
         return SPACE if char == " " else BREAK
     if _is_unspaced(char):
         return UNSPACED
-    return {"L": LETTER, "M": LETTER, "N": DIGIT}.get(unicodedata.category(char)[0], SYMBOL)
+    return {"L": LETTER, "M": INSIDE, "N": DIGIT}.get(unicodedata.category(char)[0], SYMBOL)
 
 
 def _is_unspaced(char: str) -> bool:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from hfcollate.collators.base import Batch, Collator
 from hfcollate.columns import NOT_MODEL_INPUTS
 from hfcollate.rows import Rows
+
+_TOO_MANY_FOR_CHANCE = 8  # tokens in a batch that are all targets, and all unchanged
 
 
 @dataclass(eq=False)
@@ -49,4 +53,23 @@ class DataCollatorForMaskedLM(Collator):
                 f"{self.name} needs masked rows, and these have no 'labels' for their tokens. Mask them afresh each "
                 "epoch with live(ds, Mask(tokenizer)), or once with apply(ds, Mask(tokenizer))."
             )
+        ids, labels = rows.ids(self.name).values, rows.tokens["labels"].values
+        if len(ids) >= _TOO_MANY_FOR_CHANCE and np.array_equal(ids, labels):
+            raise ValueError(
+                f"{self.name} needs masked rows, and the 'labels' of these are a copy of their ids, so the model "
+                "would learn to repeat its input. Use live(ds.remove_columns('labels'), Mask(tokenizer))."
+            )
+        if self.model is not None and self.model.vocab_size is not None:
+            self._require_known_ids(rows, self.model.vocab_size)
         return self.keep_rows_with_targets(self.cut(rows))
+
+    def _require_known_ids(self, rows: Rows, size: int) -> None:
+        """Many people add the mask token themselves, and on a GPU the model's own error names nothing."""
+        ids = rows.ids(self.name)
+        if ids.values.max(initial=0) >= size:
+            position = int(ids.values.argmax())
+            raise ValueError(
+                f"{self.name} got the id {ids.values[position]} in {rows.name_row(ids.row_of(position))}, and the "
+                f"model has {size:,} ids. If you added tokens, such as the mask token, call "
+                "model.resize_token_embeddings(len(tokenizer)) before you make the collator."
+            )

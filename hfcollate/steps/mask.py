@@ -20,19 +20,17 @@ class Mask(MaskingStep):
     one `unit`, a "token" or a whole "word". `replace` gives the shares of the selected tokens that become the mask
     token, become a random token, and stay. Special tokens are neither selected nor put in.
 
-    >>> import copy
-    >>> tokenizer = copy.deepcopy(tokenizer)
+    >>> from copy import deepcopy
+    >>> tokenizer = deepcopy(tokenizer)
     >>> tokenizer.mask_token = "99"
     >>> ds = Dataset.from_dict({"input_ids": [[11, 12, 13, 14, 0]]})
     >>> ds.map(Mask(tokenizer, 0.5, replace=(1, 0, 0)), batched=True)[0]
+    {'input_ids': [99, 99, 13, 14, 0], 'labels': [11, 12, -100, -100, -100]}
     """
 
     rate: float = 0.15
     _: KW_ONLY
-    unit: str = "token"
-    replace: tuple[float, float, float] = (0.8, 0.1, 0.1)
     max_predictions: int | None = None
-    seed: int = 0
 
     def __post_init__(self) -> None:
         require_share(self, "rate", ends=False)

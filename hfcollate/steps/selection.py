@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,11 +57,16 @@ class Selection(NamedTuple):
 
 @dataclass(frozen=True)
 class MaskingStep(TokenizerStep):
-    """What `Mask` and `ReplaceLMMask` share. A subclass has the options `unit`, `replace` and `seed`."""
+    """What `Mask` and `ReplaceLMMask` share."""
 
     row_for_row = True
 
-    def __post_init__(self: Any) -> None:
+    _: KW_ONLY
+    unit: str = "token"
+    replace: tuple[float, float, float] = (0.8, 0.1, 0.1)
+    seed: int = 0
+
+    def __post_init__(self) -> None:
         require_choice(self, "unit", "token", "word")
         require_int(self, "seed", 0)
         object.__setattr__(self, "replace", _shares(self.replace, self.name))
@@ -74,8 +79,8 @@ class MaskingStep(TokenizerStep):
             )
 
     @property
-    def needs_vocabulary(self: Any) -> bool:
-        return bool(self.unit == "word" or self.replace[1])
+    def needs_vocabulary(self) -> bool:
+        return self.unit == "word" or self.replace[1] > 0
 
     def unlabelled(self, rows: Rows) -> Rows:
         """`rows`, aligned. Ones that have labels are refused."""
@@ -87,7 +92,7 @@ class MaskingStep(TokenizerStep):
                 )
         return self.aligned(rows)
 
-    def units(self: Any, rows: Rows, context: Context) -> Units:
+    def units(self, rows: Rows, context: Context) -> Units:
         ids, keys = self._documents(rows, context)
         starts = self._word_starts(rows, ids) if self.unit == "word" else _NOTHING
         spared = rows.tokens.get("special_tokens_mask")
@@ -105,7 +110,7 @@ class MaskingStep(TokenizerStep):
         )
         return Units(positions, bounds[: documents[-1] + 1], documents, keys)
 
-    def corrupt(self: Any, ids: Ragged, units: Units, selection: Selection) -> tuple[Ragged, Ragged]:
+    def corrupt(self, ids: Ragged, units: Units, selection: Selection) -> tuple[Ragged, Ragged]:
         """The corrupted ids, and the labels. Each token of a selected unit has a draw of its own."""
         corrupted, labels = ids.values.copy(), np.full(len(ids.values), NO_TARGET, np.int32)
         mask, random, _ = self.replace
@@ -113,7 +118,7 @@ class MaskingStep(TokenizerStep):
         _corrupt(*units, *selection, mask, mask + random, self.tok.mask_id or 0, pool, corrupted, labels)
         return ids.with_values(corrupted), ids.with_values(labels)
 
-    def _documents(self: Any, rows: Rows, context: Context) -> tuple[Ragged, np.ndarray]:
+    def _documents(self, rows: Rows, context: Context) -> tuple[Ragged, np.ndarray]:
         """A row for each document, and its key. Stored masks are thus the same before `Pack` and after it."""
         ids = rows.ids(self.name)
         if ids.values.dtype != np.uint16 and len(ids.values) and ids.values.min() < 0:
@@ -139,7 +144,7 @@ class MaskingStep(TokenizerStep):
         if word_ids is None and not words.word_table(self.tok).marked:
             raise ValueError(
                 f"{self.name} can't tell from this tokenizer's vocabulary where words start. Store them with "
-                'Tokenize(tokenizer, word_ids=True) or in a column \'word_ids\' of your own, or pass unit="token".'
+                "Tokenize(tokenizer, word_ids=True) or in a column 'word_ids' of your own, or pass unit=\"token\"."
             )
         return words.word_starts(self.tok, ids, word_ids)
 
