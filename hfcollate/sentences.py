@@ -52,7 +52,7 @@ def _traits(tok: TokenizerSnapshot) -> tuple[np.ndarray, bool]:
         text = token.replace("▁", " ") if token.isascii() or token[0] == "▁" else source.decode([number]) or token
         traits[number] = sum(trait for trait, pattern in _PATTERNS.items() if pattern.search(text))
     traits[list(tok.special_ids)] = 0
-    return frozen(traits), np.count_nonzero(traits & _SPACED) > len(vocabulary) // 20
+    return frozen(traits), bool(np.count_nonzero(traits & _SPACED) > len(vocabulary) // 20)
 
 
 @kernel
@@ -63,7 +63,7 @@ def _mark_sentences(
     for row in range(len(offsets) - 1):
         earlier, before, pending, in_number = 0, 0, 0, False
         for place in range(offsets[row], offsets[row + 1]):
-            token = np.int64(traits[min(np.uint32(values[place]), outside)])
+            token = int(traits[min(np.uint32(values[place]), outside)])
             if pending:
                 closes = token & _CLOSER and not token & _SPACED
                 if closes or (token & _BLANK and token & _HARD_STOP):

@@ -63,7 +63,8 @@ class DataCollatorForBigBird(DataCollatorForMaskedLM):
                 f"{self.name} serves encoders, and {self.model.name} is an encoder-decoder. Use Collator, with "
                 'padding="max_length" and a max_length at which its encoder is sparse.'
             )
-        self._block, self._least, self._form, self._mask_layers = 1, 1, None, 1
+        self._block = self._least = self._mask_layers = 1
+        self._form: str | None = None
         if self.plan is not None:
             self._follow_plan(self.plan, model)
         elif self.plan_as is not None:
@@ -199,9 +200,9 @@ class DataCollatorForBigBird(DataCollatorForMaskedLM):
         rows, width = batch["input_ids"].shape
         if (values := rows * len(picks) * plan.heads * width**2) > MAX_MASK_VALUES:
             raise ValueError(
-                f"{self.name}: the plan's dense masks for {rows} rows of {width:,} tokens would hold {values:,} values, "
-                f'and the limit is {MAX_MASK_VALUES:,}. Load the model with attn_implementation="flex_attention", or '
-                "use a smaller batch, or a plan with heads=1."
+                f"{self.name}: the plan's dense masks for {rows} rows of {width:,} tokens would hold {values:,} "
+                f"values, and the limit is {MAX_MASK_VALUES:,}. Use a smaller batch or a plan with heads=1, or load "
+                'the model with attn_implementation="flex_attention".'
             )
         blocks = np.concatenate([plan.visible(layer, width) for layer in picks])
         allowed = blocks.repeat(plan.block_size, axis=2).repeat(plan.block_size, axis=1)
@@ -254,5 +255,5 @@ class DataCollatorForBigBird(DataCollatorForMaskedLM):
         if most and width > most:
             raise ValueError(
                 f"{self.name}: whole blocks of {self._block} make this batch {width:,} tokens wide, and the model has "
-                f"{most:,} positions. Cut rows to {most - most % self._block:,} tokens, with Crop, Window or max_length."
+                f"{most:,} positions. Cut rows to {most - most % self._block:,} tokens, with Crop or max_length."
             )

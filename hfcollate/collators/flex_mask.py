@@ -40,7 +40,7 @@ class PlanMask(BlockMask):
         counts = tuple(np.zeros((rows, plan.heads, tiles), np.int32) for _ in _TABLES)
         indices = tuple(np.zeros((rows, plan.heads, tiles, tiles), np.int32) for _ in _TABLES)
         _list_tiles(cover, frozen(documents), tile, counts, indices)
-        tables = {}
+        tables: dict[str, Any] = {}
         for name, count, index in zip(_TABLES, counts, indices, strict=True):
             tables |= {f"{name}_num_blocks": torch.from_numpy(count), f"{name}_indices": torch.from_numpy(index)}
         tensors = torch.from_numpy(visible), torch.from_numpy(documents)
@@ -62,12 +62,14 @@ class PlanMask(BlockMask):
 
     def __copy__(self) -> PlanMask:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__ = vars(self).copy()
         return twin
 
     def _with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> PlanMask:
         changed = copy.copy(self)
-        vars(changed).update({name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)})
+        for name, value in vars(self).items():
+            if torch.is_tensor(value):
+                setattr(changed, name, change(value))
         block_size, *tensors = self.mask_mod.args
         changed.mask_mod = functools.partial(_sees, block_size, *map(change, tensors))
         return changed

@@ -35,7 +35,7 @@ def _mask_place(layer: Any) -> int | None:
 
 def _use_own_mask(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
     number, place = getattr(layer, _MARK)
-    shared = args[place] if place < len(args) else kwargs.get("attention_mask")
+    shared: Any = args[place] if place < len(args) else kwargs.get("attention_mask")
     masks = kwargs.get("layer_masks")
     if masks is None:
         if hasattr(shared, "from_plan") or (len(getattr(shared, "shape", ())) == 4 and shared.shape[1] > 1):

@@ -57,7 +57,7 @@ class Crop(TokenizerStep):
             _skip_partial_words(frozen(is_start), frozen(bodies.starts), room, starts)
         pieces = Pieces(np.arange(len(rows)), starts, np.minimum(bodies.lengths - starts, room))
         lost = bodies.lengths - pieces.lengths
-        context.tally.add(self.name, f"cropped to length={self.length}", np.count_nonzero(lost), lost.sum())
+        context.tally.add(self.name, f"cropped to length={self.length}", (lost > 0).sum(), lost.sum())
         return rows.gather(pieces.framed(ids, bodies, self.tok), pieces.parents, cutting.frame_tokens(self.tok))
 
 

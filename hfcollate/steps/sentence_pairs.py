@@ -127,7 +127,9 @@ def _cut_pairs(levels: np.ndarray, starts: np.ndarray, ends: np.ndarray, keys: n
             other = (document + 1 + below(key, 2, len(starts) - 1)) % len(starts)
             spare = max(ends[other] - starts[other] - size, 0)
             last = _loan_end(levels, ends[other] - below(key, 3, spare + 1), ends[other])
-            first = _loan_start(levels, starts[other], last, size, room - (middle - start), level)
+            most = room - (middle - start)
+            last = _after_word_that_fits(levels, starts[other], last, most)
+            first = _loan_start(levels, starts[other], last, size, most, level)
             pairs.append((document, IS_RANDOM, start, middle, first, last))
             start = middle
     out = np.empty((len(pairs), 6), np.int64)
@@ -183,11 +185,23 @@ def _loan_end(levels: np.ndarray, place: int, end: int) -> int:
 
 
 @kernel
+def _after_word_that_fits(levels: np.ndarray, start: int, stop: int, most: int) -> int:
+    """`stop`, moved back past any words of over `most` tokens, if there is a shorter one near."""
+    word_end = stop
+    for place in range(stop - 1, max(stop - _LONGEST_SENTENCE, start) - 1, -1):
+        if place == start or levels[place]:
+            if word_end - place <= most:
+                return word_end
+            word_end = place
+    return stop
+
+
+@kernel
 def _loan_start(levels: np.ndarray, start: int, stop: int, size: int, most: int, level: int) -> int:
     """A boundary of `level`, or else the strongest, about `size` and at most `most` tokens before `stop`."""
     best, best_score = stop, (-1, 0)
     for place in range(max(start, stop - most), stop):
-        score = (level if place == start else min(np.int64(levels[place]), level), -abs(stop - place - size))
+        score = (level if place == start else min(int(levels[place]), level), -abs(stop - place - size))
         if score > best_score:
             best, best_score = place, score
     return best
