@@ -6,28 +6,22 @@ import contextlib
 import os
 import threading
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from hfcollate.engines.definition import Definition, Unsupported, utf8
-from hfcollate.engines.parallel import WordTableEngine
+from hfcollate.engines.parallel import Engine
 from hfcollate.engines.pipeline import Pipeline
 from hfcollate.ragged import Ragged
 from hfcollate.tokenizer import TokenizerSnapshot
 
 __all__ = ["encode", "engine_name", "forget"]
 
-REPAYING_BYTES = 2**18  # the tokenizer itself gets through less text than this before an engine could load
+# The tokenizer itself gets through this much text in the time that each engine takes to load.
+REPAYING_BYTES = {"word table": 2**18, "fastokens": 2**20}
 MAX_ENGINES = 4
 _ORACLE_BYTES = 2**22  # in one call: the tokenizer's results take a hundred times the text's memory
-
-
-class Engine(Protocol):
-    name: str
-
-    def encode(self, texts: pa.Array) -> Ragged: ...
 
 
 @dataclass
@@ -56,8 +50,11 @@ def encode(tok: TokenizerSnapshot, texts: pa.Array, split_special_tokens: bool =
 
 
 def engine_name(tok: TokenizerSnapshot, split_special_tokens: bool = False) -> str:
-    """The engine that large inputs get. This loads it, so from here on small inputs get it too."""
-    engine = _engine(tok, split_special_tokens, REPAYING_BYTES) if tok.json else None
+    """What large inputs get: "word table", "fastokens", or "tokenizers" for the tokenizer itself.
+
+    Asking loads the engine, so from here on small inputs get it too.
+    """
+    engine = _engine(tok, split_special_tokens, max(REPAYING_BYTES.values())) if tok.json else None
     return "tokenizers" if engine is None else engine.name
 
 
@@ -74,15 +71,16 @@ def _engine(tok: TokenizerSnapshot, split_special_tokens: bool, more_bytes: int)
         if len(_entries) > MAX_ENGINES:
             del _entries[next(iter(_entries))]
         entry.bytes_seen += more_bytes
-        if not entry.chosen and entry.bytes_seen >= REPAYING_BYTES:
+        if not entry.chosen and entry.bytes_seen >= min(REPAYING_BYTES.values()):
             entry.engine, entry.chosen = _load(tok, bool(split_special_tokens)), True
-        return entry.engine
+        repaid = entry.engine is not None and entry.bytes_seen >= REPAYING_BYTES[entry.engine.name]
+        return entry.engine if repaid else None
 
 
 def _load(tok: TokenizerSnapshot, split_special_tokens: bool) -> Engine | None:
     assert tok.json is not None
     with contextlib.suppress(Unsupported):
-        return WordTableEngine(Pipeline(Definition.parse(tok.json), split_special_tokens, tok.id_dtype))
+        return Engine(Pipeline(Definition.parse(tok.json), split_special_tokens, tok.id_dtype))
     return None
 
 

@@ -10,8 +10,7 @@ from hfcollate.engines.primitives import (
     MARK,
     character_at,
     find_pair,
-    helper,
-    is_inside_character,
+    is_white_space,
     load8,
     loop,
     put,
@@ -19,7 +18,6 @@ from hfcollate.engines.primitives import (
 from hfcollate.engines.trie import Trie
 
 _LSTRIP, _RSTRIP, _STAYS_TEXT = 1, 2, 4
-_WHITE_SPACE = np.array([chr(code).isspace() and not 0x1C <= code <= 0x1F for code in range(0x3001)])
 
 
 class AddedTokens(Rewriter):
@@ -42,7 +40,7 @@ class AddedTokens(Rewriter):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         out = chunk.room_for_spans()
-        tables = self.openings.reshape(-1), self.trie.edges, self.trie.ids, self.tokens, _WHITE_SPACE
+        tables = self.openings.reshape(-1), self.trie.edges, self.trie.ids, self.tokens
         return chunk._replace(spans=out[: _extract(chunk.text, chunk.spans, *tables, out)])
 
     def around_cut(self, left: str, right: str) -> tuple[str, str] | None:
@@ -60,15 +58,6 @@ def _flags(token: dict[str, Any], split_special_tokens: bool) -> int:
     return _LSTRIP * token["lstrip"] | _RSTRIP * token["rstrip"] | _STAYS_TEXT * stays_text
 
 
-@helper
-def _is_space(text: np.ndarray, at: int, white_space: np.ndarray) -> bool:
-    """Whether this byte is part of a white-space character."""
-    while is_inside_character(text, at):
-        at -= 1
-    code = character_at(text, at)[0]
-    return code < len(white_space) and white_space[code]
-
-
 @loop
 def _extract(
     text: np.ndarray,
@@ -77,7 +66,6 @@ def _extract(
     edges: np.ndarray,
     indices: np.ndarray,
     tokens: np.ndarray,
-    white_space: np.ndarray,
     out: np.ndarray,
 ) -> int:
     count = 0
@@ -103,9 +91,9 @@ def _extract(
                 if indices[node] >= 0:
                     token, stop = indices[node], ahead
             if token >= 0 and not tokens[token, 1] & _STAYS_TEXT:
-                while tokens[token, 1] & _LSTRIP and at > start and _is_space(text, at - 1, white_space):
+                while tokens[token, 1] & _LSTRIP and at > start and is_white_space(text, at - 1):
                     at -= 1
-                while tokens[token, 1] & _RSTRIP and stop < end and _is_space(text, stop, white_space):
+                while tokens[token, 1] & _RSTRIP and stop < end and is_white_space(text, stop):
                     stop += 1
                 if start < at:
                     count = put(out, count, start, at)

@@ -28,6 +28,7 @@ class BPE:
         self.alphabet = _byte_alphabet() if byte_level else np.empty(0, np.int64)
         self.whole_words, self.fuse_unknown = model["ignore_merges"], model["fuse_unk"]
 
+        self.unknown_text = model["unk_token"] or "<unk>"
         self.unknown = -1 if model["unk_token"] is None else int(trie.ids_of([model["unk_token"]])[0])
         require(model["unk_token"] is None or self.unknown >= 0, "an unknown token without an id")
         require(not (byte_level and model["byte_fallback"]), "bytes that fall back on bytes")
@@ -48,9 +49,10 @@ class BPE:
 
     def joined_to(self, mark: str) -> frozenset[str]:
         """The characters that some merge joins to a `mark` after them. After any other, a word can end."""
-        stand_ins = np.isin(self.merges[:2], [self.unknown, *self.byte_ids]).any()
-        require(not self.whole_words and not stand_ins and self.trie.ids_of([mark])[0] >= 0, "no word ends")
+        require(not self.whole_words and self.trie.ids_of([mark])[0] >= 0, "rows that are one word")
         lefts = self.lefts.filter(pc.starts_with(self.rights, mark))
+        stand_in = pc.or_(pc.ends_with(lefts, self.unknown_text), pc.match_substring_regex(lefts, "<0x..>$"))
+        require(not pc.any(stand_in).as_py(), "merges with a token that stands for any character")
         return frozenset(pc.unique(pc.utf8_slice_codeunits(lefts, -1)).to_pylist())
 
     def __call__(self, text: np.ndarray, words: np.ndarray) -> Ragged:

@@ -38,6 +38,11 @@ def new_text(size: int) -> np.ndarray:
     return padded(size)
 
 
+def strings(text: np.ndarray, spans: np.ndarray) -> list[str]:
+    data = text.data
+    return [str(data[start:end], "utf-8") for start, end in spans.tolist()]
+
+
 class Rewriter(ABC):
     """A stage that changes the text, or takes tokens out of it."""
 

@@ -31,18 +31,20 @@ class Definition:
     tokens: pa.Array
     numbers: pa.Array  # each token's id, or its score in a Unigram model; as text
     merges: pa.Array  # left, right, left, right...
+    model_json: memoryview  # from the comma before "model" to the end
 
     @classmethod
     def parse(cls, definition: str) -> Definition:
         data = definition.encode()
-        head = data.find(b',"vocab":', data.find(b',"model":{"type":'))
+        model = data.find(b',"model":{"type":')
+        head = data.find(b',"vocab":', model)
         require(head >= 0, "a model without a vocabulary")
         tokens, numbers, end = _read_values(data, head + len(b',"vocab":'))
         require(len(tokens) == len(numbers), "scores that are not numbers")
         merges = tokens[:0]
         if data.startswith(b',"merges":[', end):
             merges, _, end = _read_values(data, end + len(b',"merges":'))
-        return cls(json.loads(data[:head] + data[end:]), tokens, numbers, merges)
+        return cls(json.loads(data[:head] + data[end:]), tokens, numbers, merges, memoryview(data)[model:])
 
     @property
     def model(self) -> dict[str, Any]:

@@ -6,19 +6,21 @@ two characters meet of which neither can join anything, and the pieces are norma
 
 import json
 import unicodedata
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tokenizers
 
 from hfcollate.engines.characters import CharacterClasses
-from hfcollate.engines.chunk import Chunk, Rewriter, new_text
+from hfcollate.engines.chunk import Chunk, Rewriter, new_text, strings
 from hfcollate.engines.definition import require, utf8
 from hfcollate.engines.primitives import MARK, ROW_END, helper, is_inside_character, load8, loop, put
 from hfcollate.engines.word_table import translate
 from hfcollate.ragged import Ragged
 
 _LOCAL = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Nmt", "Precompiled", "StripAccents"}
+_SPACE_PATTERNS = {" {2,}", r"\n", r"[\n\r\t]", r"\s+", r"\s{2,}|[\n\r\t]"}
 
 # Alone, a SIMPLE character stays as it is, or is ASCII and becomes one other byte.
 _SIMPLE, _CHANGES, _JOINS = 1, 2, 3
@@ -31,7 +33,7 @@ def own_normalizer(settings: dict[str, Any]) -> Any:
     return tokenizers.Tokenizer.from_str(json.dumps({"normalizer": settings, "model": model})).normalizer
 
 
-def may_join(character: str) -> bool:
+def _may_combine(character: str) -> bool:
     """Whether it might compose, swap places or share a grapheme with a neighbour, in any Unicode version.
 
     This errs towards yes, which only costs time: all that came after Unicode 3.2 is taken to join.
@@ -44,17 +46,27 @@ def may_join(character: str) -> bool:
     return is_jamo or character == "\ufffd" or any(kind[0] in "CM" for kind in kinds)  # BERT drops U+FFFD
 
 
+def _joiners(settings: dict[str, Any]) -> Callable[[str], bool]:
+    """Tells which characters this normalizer may treat differently next to others."""
+    match settings:
+        case {"type": "Replace", "pattern": {"String": pattern}} if pattern:
+            return lambda character: len(pattern) > 1 and character in pattern
+        case {"type": "Replace", "pattern": {"Regex": pattern}} if pattern in _SPACE_PATTERNS:
+            return str.isspace
+    require(settings["type"] in _LOCAL, f"the normalizer {settings['type']}")
+    return _may_combine
+
+
 class Normalizer(Rewriter):
     def __init__(self, settings: dict[str, Any]) -> None:
-        swaps_one = settings["type"] == "Replace" and len(settings["pattern"].get("String", "")) == 1
-        require(settings["type"] in _LOCAL or swaps_one, f"the normalizer {settings['type']}")
+        self.may_join = _joiners(settings)
         self.normalize = own_normalizer(settings).normalize_str
         self.byte_map = np.arange(256, dtype=np.uint8)
         self.classes = CharacterClasses(lambda characters: [self._classify(each) for each in characters])
         self.maps_bytes = bool((self.byte_map != np.arange(256)).any())
 
     def _classify(self, character: str) -> int:
-        if may_join(character):
+        if self.may_join(character):
             return _JOINS
         normal = self.normalize(character)
         if len(normal) == 1 and (character + normal).isascii():
@@ -63,8 +75,7 @@ class Normalizer(Rewriter):
         return _SIMPLE if normal == character else _CHANGES
 
     def _resolve(self, text: np.ndarray, clusters: np.ndarray) -> Ragged:
-        data = text.data
-        return utf8([self.normalize(str(data[start:end], "utf-8")) for start, end in clusters.tolist()])
+        return utf8([self.normalize(cluster) for cluster in strings(text, clusters)])
 
     def __call__(self, chunk: Chunk) -> Chunk:
         clusters = np.empty((2 * len(chunk.text), 2), np.int32)

@@ -30,12 +30,12 @@ def thread_count() -> int:
     return min(cores, MAX_THREADS)
 
 
-class WordTableEngine:
+class Engine:
     """Threads last for one call and no lock is held, so a forked child can carry on with the same engine."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self.name = f"word table ({pipeline.name})"
+        self.name = pipeline.name
         self.idle_tables: deque[dict[Any, Any]] = deque(maxlen=MAX_THREADS)
 
     def encode(self, texts: pa.Array) -> Ragged:

@@ -11,8 +11,10 @@ from hfcollate.engines.bpe import BPE
 from hfcollate.engines.chunk import Chunk, Rewriter, Splitter
 from hfcollate.engines.definition import Definition, Unsupported, members, require
 from hfcollate.engines.normalizers import Normalizer, own_normalizer
+from hfcollate.engines.other_patterns import Fastokens, LeftWhole, has_known_pattern
 from hfcollate.engines.prefixes import Prefix
 from hfcollate.engines.splitters import NeighbourSplitter
+from hfcollate.engines.strip import Strip
 from hfcollate.engines.unigram import Unigram
 from hfcollate.engines.word_table import Resolver, translate
 from hfcollate.engines.wordpiece import WordPiece
@@ -21,6 +23,8 @@ from hfcollate.ragged import Ragged
 Stage = Rewriter | Splitter
 
 _METASPACE = "▁"
+_SPACES_TO_MARKS = {"type": "Replace", "pattern": {"String": " "}, "content": _METASPACE}
+_SPLIT_AT_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 _SCHEMES = {"never": prefixes.NEVER, "first": prefixes.FIRST_OF_ROW, "always": prefixes.WHERE_MISSING}
 
 
@@ -33,20 +37,27 @@ class Pipeline:
         require(largest <= np.iinfo(dtype).max, "ids that don't fit their type")
         self.stages = _before_splitting(settings, split_special_tokens)
 
-        steps = members(settings["pre_tokenizer"])
+        self.reach = max([0, *(stage.reach for stage in self.stages if isinstance(stage, AddedTokens))])
+        self.model: Resolver
+        if has_known_pattern(definition):
+            self.stages.append(LeftWhole())
+            self.model, self.name = Fastokens(definition), "fastokens"
+            return
+
+        steps, normalizers = members(settings["pre_tokenizer"]), members(settings["normalizer"])
+        if normalizers[-1:] == [_SPACES_TO_MARKS] and steps == [_SPLIT_AT_SPACES]:
+            steps = []  # Gemma splits at spaces when none is left
         byte_level = bool(steps) and steps[-1]["type"] == "ByteLevel"
         require(all(step["type"] != "ByteLevel" for step in steps[:-1]), "splitting after ByteLevel")
         for index, step in enumerate(steps):
-            self.stages += _pre_tokenizer(step, untouched=index == 0 and not members(settings["normalizer"]))
+            self.stages += _pre_tokenizer(step, untouched=index == 0 and not normalizers)
 
-        self.model = _model(definition, byte_level)
+        self.model, self.name = _model(definition, byte_level), "word table"
         if not any(isinstance(stage, Splitter) for stage in self.stages):
             # SentencePiece's BPE takes a whole row for one word. Cut it where no merge can reach across.
             if byte_level or not isinstance(self.model, BPE):
                 raise Unsupported("a tokenizer that doesn't split text into words")
             self.stages.append(NeighbourSplitter.before(_METASPACE, self.model.joined_to(_METASPACE)))
-        self.name = "byte-level " * byte_level + definition.model["type"]
-        self.reach = max([0, *(stage.reach for stage in self.stages if isinstance(stage, AddedTokens))])
 
     def encode(self, chunk: Chunk) -> Ragged:
         for stage in self.stages:
@@ -85,8 +96,10 @@ def _before_splitting(settings: dict[str, Any], split_special_tokens: bool) -> l
 def _normalizer(step: dict[str, Any]) -> Rewriter:
     if step["type"] == "Prepend" and len(step["prepend"]) == 1:
         return Prefix(step["prepend"], prefixes.ALWAYS, for_spaces=False)
-    if step["type"] == "Replace" and step["pattern"] == {"String": " "} and len(step["content"]) == 1:
-        return Prefix(step["content"], prefixes.NEVER, for_spaces=True)
+    if step == _SPACES_TO_MARKS:
+        return Prefix(_METASPACE, prefixes.NEVER, for_spaces=True)
+    if step["type"] == "Strip":
+        return Strip(step["strip_left"], step["strip_right"])
     return Normalizer(step)
 
 

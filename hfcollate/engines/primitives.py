@@ -23,6 +23,7 @@ MARK = -1
 ROW_END = -1
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_WHITE_SPACE = np.array([chr(code).isspace() and not 0x1C <= code <= 0x1F for code in range(0x3001)])
 _REVISION = zlib.crc32(Path(__file__).read_bytes())
 
 
@@ -112,6 +113,15 @@ def character_at(text: np.ndarray, at: int) -> tuple[int, int]:
 @helper
 def is_inside_character(text: np.ndarray, at: int) -> bool:
     return text[np.uint64(at)] & 0xC0 == 0x80
+
+
+@helper
+def is_white_space(text: np.ndarray, at: int) -> bool:
+    """Whether this byte is part of a character that Unicode calls White_Space."""
+    while is_inside_character(text, at):
+        at -= 1
+    code = character_at(text, at)[0]
+    return code < len(_WHITE_SPACE) and _WHITE_SPACE[code]
 
 
 @helper
