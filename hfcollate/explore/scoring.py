@@ -17,6 +17,7 @@ from hfcollate.collators.model_facts import ModelFacts
 from hfcollate.collators.padding import pad, real_tokens
 from hfcollate.columns import NO_TARGET
 from hfcollate.explore.arguments import whole_number
+from hfcollate.explore.products import quick_products
 from hfcollate.explore.sources import SPLITS, row_batches
 from hfcollate.explore.spelling import Speller
 from hfcollate.explore.untouched import borrowed
@@ -84,6 +85,7 @@ def perplexity(
     window = Window(tok, length, overlap=overlap, join=join, score_overlap=False)
     ds, tokenize = _as_dataset(ds, column), Tokenize(tok, column)
     ledger, nats, rows_read = _Ledger(tok, window), 0.0, 0
+    products = quick_products(model)
 
     with borrowed(model), datasets.utils.tqdm(desc="Perplexity", unit=" tokens", unit_scale=True) as bar:
         for rows in row_batches(ds, "perplexity"):
@@ -99,7 +101,8 @@ def perplexity(
             ledger.add_targets(targets.values[targets.values != NO_TARGET])
             bar.total = round(ledger.tokens * (len(ds) / rows_read if hasattr(ds, "__len__") else 1))
             for chosen in _batches(inputs.lengths, batch_size, _device(model).type == "cpu"):
-                batch_nats, count = _score(model, facts, inputs.take(chosen), targets.take(chosen))
+                with products:
+                    batch_nats, count = _score(model, facts, inputs.take(chosen), targets.take(chosen))
                 nats += batch_nats
                 bar.update(count)
     if not ledger.tokens:

@@ -1,0 +1,88 @@
+"""What `check` returns."""
+
+from __future__ import annotations
+
+import shutil
+import textwrap
+from dataclasses import dataclass
+from html import escape
+
+from hfcollate.explore.display import STYLE, Displayed, some
+
+CODES = (
+    "step_fails",
+    "beyond_table",
+    "shifted_twice",
+    "never_shifted",
+    "wrong_objective",
+    "labels_overwritten",
+    "eos_never_target",
+    "padding_targets",
+    "special_targets",
+    "boundary_targets",
+    "no_target",
+    "double_bos",
+    "documents_mix",
+    "padding_seen",
+    "removed_column",
+    "sliced_batch",
+    "masks_repeat",
+    "evaluation_drifts",
+    "accumulation_inflates",
+    "full_attention",
+    "heavy_padding",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str  # one of CODES
+    message: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message} {self.remedy}"
+
+
+@dataclass(repr=False)
+class Report(Displayed):
+    """`skipped` says what could not be checked, and why."""
+
+    findings: list[Finding]
+    skipped: list[str]
+    batches: int
+
+    style = STYLE + ".hfc .finding{border-left:3px solid #e5484d;padding-left:.7em;max-width:60em}"
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    @property
+    def codes(self) -> list[str]:
+        return [finding.code for finding in self.findings]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def body(self) -> str:
+        findings = "".join(
+            f'<p class="finding"><b><code>{one.code}</code></b> {escape(one.message)}<br>'
+            f"<b>Remedy:</b> {escape(one.remedy)}</p>"
+            for one in self.findings
+        )
+        skipped = "".join(f"<p><small>Not checked: {escape(reason)}</small></p>" for reason in self.skipped)
+        return f"<p><b>{self._headline()}</b></p>{findings}{skipped}"
+
+    def text(self, color: bool = False) -> str:
+        width = min(shutil.get_terminal_size((110, 0)).columns, 110)
+        parts = [self._headline()]
+        for one in self.findings:
+            lines = (one.message, f"Remedy: {one.remedy}")
+            wrapped = (textwrap.fill(line, width, initial_indent="  ", subsequent_indent="  ") for line in lines)
+            parts.append("\n".join([f"\x1b[1;31m{one.code}\x1b[0m" if color else one.code, *wrapped]))
+        return "\n\n".join([*parts, *(f"Not checked: {reason}" for reason in self.skipped)])
+
+    def _headline(self) -> str:
+        found = "✓ No findings" if self.ok else f"✗ {some(len(self.findings), 'finding')}"
+        return f"{found} in {some(self.batches, 'batch')}."
