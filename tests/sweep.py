@@ -6,6 +6,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 import textwrap
 import warnings
 from pathlib import Path
@@ -13,12 +14,10 @@ from pathlib import Path
 import torch
 import transformers
 from packed_checks import (
-    DIFFERENT,
     DOCUMENTS,
     FLASH,
     ROWS,
     SAME,
-    WIDTH,
     alone,
     gap,
     logits,
@@ -241,8 +240,9 @@ def list_text(table):
         heading = next((heading for route, heading in HEADINGS.items() if route in traits), "Refused")
         groups[heading].add(label + ("†" if "flash" not in traits and heading != "Refused" else ""))
     groups["Refused"] |= CANNOT_RUN.keys()
+    version = re.search(r"transformers ([\w.]+)\. ", TABLE.read_text(encoding="utf-8"))[1]
     legend = (
-        f"For transformers {transformers.__version__}. A name without a head stands for its `ForCausalLM` class. In "
+        f"For transformers {version}. A name without a head stands for its `ForCausalLM` class. In "
         "brackets are the options or kinds of layer that decide the case. † means not with flash attention."
     )
     parts = [LIST_HEADING + "\n" + textwrap.fill(legend, 120)]

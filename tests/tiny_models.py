@@ -10,6 +10,12 @@ import transformers
 DECODERS = ["gpt2", "llama", "gpt_neox", "opt", "qwen2", "mistral", "gemma2", "gemma3_text"]
 ENCODERS = ["bert", "roberta", "distilbert", "modernbert"]
 
+
+def with_attention(names, kinds=("eager", "sdpa")):
+    """Pairs of a name and a kind of attention that it has."""
+    return [(name, kind) for name in names for kind in kinds if (name, kind) != ("gemma2", "sdpa")]
+
+
 # The value for each option that a config has. Every window, chunk and threshold is shorter than a test's documents.
 _OPTIONS_BY_VALUE = {
     128: """vocab_size max_position_embeddings n_positions n_ctx max_seq_len max_target_positions context_length
@@ -26,21 +32,21 @@ _OPTIONS_BY_VALUE = {
     16: """head_dim d_head d_kv dim_head kv_channels v_head_dim kv_lora_rank q_lora_rank o_lora_rank swa_head_dim
         index_head_dim indexer_head_dim linear_head_dim linear_key_head_dim linear_value_head_dim global_head_dim
         attention_head_size hidden_size_per_layer_input hc_lowrank router_hidden_size query_pre_attn_scalar
-        index_n_heads indexer_n_heads mamba_head_dim num_latents adapter_rank swa_v_head_dim swa_kv_lora_rank swa_q_lora_rank""",
+        index_n_heads indexer_n_heads mamba_head_dim num_latents adapter_rank swa_v_head_dim swa_kv_lora_rank
+        swa_q_lora_rank""",
     8: """qk_nope_head_dim qk_rope_head_dim rotary_dim mamba_d_state ssm_state_size state_size mamba_chunk_size
         swa_qk_nope_head_dim swa_qk_rope_head_dim""",
     4: """sliding_window sliding_window_size window_size local_attention attention_window attention_chunk_size
-        attention_window_size local_attention_window_len keep_window_size log_scaling_n_floor
-        index_topk indexer_budget rel_extent num_experts num_local_experts n_routed_experts moe_num_experts
-        zero_expert_num""",
+        attention_window_size local_attention_window_len keep_window_size log_scaling_n_floor index_topk
+        indexer_budget rel_extent num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num""",
     2: """num_hidden_layers n_layer n_layers num_layers num_blocks decoder_layers encoder_layers num_decoder_layers
         num_encoder_layers num_attention_heads n_head n_heads num_heads num_key_value_heads num_kv_heads
         decoder_attention_heads encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads
-        attention_heads swa_num_attention_heads swa_num_key_value_heads 
-        index_num_heads linear_num_heads linear_num_key_heads linear_num_value_heads mamba_n_heads mamba_num_heads
-        n_mamba_heads num_experts_per_tok num_experts_per_token moe_k moe_topk o_groups index_block_size
-        index_topk_blocks num_self_attention_heads num_cross_attention_heads num_self_attends_per_block
-        num_layers_per_stack num_query_groups hc_sinkhorn_iters""",
+        attention_heads swa_num_attention_heads swa_num_key_value_heads index_num_heads linear_num_heads
+        linear_num_key_heads linear_num_value_heads mamba_n_heads mamba_num_heads n_mamba_heads num_experts_per_tok
+        num_experts_per_token moe_k moe_topk o_groups index_block_size index_topk_blocks num_self_attention_heads
+        num_cross_attention_heads num_self_attends_per_block num_layers_per_stack num_query_groups
+        hc_sinkhorn_iters""",
     1: "n_group topk_group n_groups num_expert_group first_k_dense_replace max_window_layers",
     0: "num_kv_shared_layers",
 }

@@ -14,6 +14,7 @@ from typing import Any
 
 ROUTES = frozenset({"positions", "mask", "prefix", "flash", "boundaries"})
 DENSE_ROUTES = frozenset({"mask", "prefix"})
+POOLED_HEADS = ("SequenceClassification", "QuestionAnswering", "MultipleChoice", "NextSentence", "DoubleHeads")
 PLAIN_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
 
 # Options that change how tokens meet. A class needs a line in the table for each set of them.
@@ -64,7 +65,7 @@ def table() -> dict[str, frozenset[str]]:
 
 def text_config(model: Any) -> Any:
     """The config of a transformers model's language layers. Another model's config, if any, is taken as it is."""
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
@@ -101,8 +102,8 @@ def table_key(model: Any) -> str:
 def traits_of(model: Any) -> frozenset[str] | None:
     """The model's line of the table, or None for a class that it doesn't know.
 
-    A head without a line gets its body's, marked "pooled". Options without a line get the nearest one, marked
-    "unverified", which still tells what the loss does.
+    A head without a line gets its body's, marked "pooled" or "unverified". Options without a line get the nearest
+    one, marked "unverified", which still tells what the loss does.
     """
     if stock_name(model) is None:
         return None
@@ -110,7 +111,8 @@ def traits_of(model: Any) -> frozenset[str] | None:
     distances = {key: len(set(key.split("+")[1:]) ^ set(options)) for key in table() if key.split("+")[0] == name}
     if not distances:
         body = None if model.base_model is model else traits_of(model.base_model)
-        return None if body is None else body | {"pooled"}
+        pooled = any(head in name for head in POOLED_HEADS)
+        return None if body is None else body | {"pooled" if pooled else "unverified"}
     nearest = min(distances, key=distances.__getitem__)
     if not distances[nearest]:
         return table()[nearest]
@@ -127,7 +129,7 @@ def packing_of(model: Any, traits: frozenset[str] | None, adapters: list[Any]) -
     layers = _layers(config, traits)
     packing = Packing(layers=layers or (Layers(),), pooled="pooled" in traits, widest=_widest(config))
     if doubt := next(_doubts(model, traits, adapters), None):
-        return replace(packing, obstacle=doubt, pooled=False)
+        return replace(packing, obstacle=doubt)
     routes = traits & ROUTES
     if not layers or option(config, "output_router_logits"):  # the routers' loss would read a 4D mask as a 2D one
         routes -= DENSE_ROUTES
@@ -184,8 +186,6 @@ def _obstacles(model: Any, adapters: list[Any]) -> Iterator[str]:
 
 def _doubts(model: Any, traits: frozenset[str], adapters: list[Any]) -> Iterator[str]:
     """Why the table may not speak for this model."""
-    if "unverified" in traits:
-        yield f"hfcollate has not verified its class with these options ({table_key(model)})"
     for adapter in adapters:
         if (method := getattr(adapter.peft_type, "name", adapter.peft_type)) not in WEIGHT_ADAPTERS:
             yield f"hfcollate has not verified PEFT's {method}"
@@ -194,3 +194,5 @@ def _doubts(model: Any, traits: frozenset[str], adapters: list[Any]) -> Iterator
         if home.partition(".")[0] not in TRUSTED_PACKAGES:
             whose = f"its {name} ({type(module).__name__})" if name else "it"
             yield f"{whose} has a forward of its own, which hfcollate has not verified"
+    if "unverified" in traits:
+        yield f"hfcollate has not verified {table_key(model).replace('+', ' with ', 1)}"

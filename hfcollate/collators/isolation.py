@@ -137,6 +137,8 @@ def _route(model: ModelFacts, isolate: str | None, need: str | None, unpacked: b
     else:
         route = proof = isolate or next((way for way in ("positions", "boundaries") if way in packing.routes), "mask")
 
+    if route == "positions" and not model.takes("position_ids"):
+        raise refusal("its forward takes no position_ids", 'Leave out isolate="positions".')
     if not vouched and proof not in packing.routes:
         if route == "flash":
             raise refusal(f"it does not pass documents' boundaries on to {attention}", _USE_SDPA)
@@ -162,7 +164,9 @@ def _masks(runs: Runs, prefixes: np.ndarray, model: ModelFacts, allowed: np.ndar
     """One additive mask, or a dict of them for a model whose layers see differently."""
     rows, width = runs.shape
     layers = model.packing.layers
-    values = len(layers) * math.prod(np.broadcast_shapes((rows, 1, width, width), np.shape(allowed)))
+    values = len(layers) * math.prod(
+        np.broadcast_shapes((rows, 1, width, width), () if allowed is None else allowed.shape)
+    )
     if values > MAX_MASK_VALUES:
         raise ValueError(
             f"The attention mask for {rows} rows of {width} tokens would hold {values:,} values, and the limit is "

@@ -21,7 +21,8 @@ from hfcollate.collators.architectures import (
 POSITION_TABLES = ("position_embeddings", "wpe", "embed_positions", "positions_embed")
 # Models whose table of positions is a plain tensor, and the option that sizes it.
 SIZED_BY_OPTION = {"codegen": "n_ctx", "ctrl": "n_positions", "gptj": "n_positions", "mpt": "max_seq_len"}
-TYPES_WITHOUT_ONE_TABLE = ("funnel", "tapas", "xlnet")
+TYPES_WITHOUT_ONE_TABLE = ("funnel", "hrm_text", "tapas", "xlnet")
+COUNT_IN_THEIR_OWN_WAY = ("prophetnet", "tapas")
 COUNT_FROM_TWO = ("mra", "nystromformer", "yoso")
 
 
@@ -90,7 +91,7 @@ class ModelFacts:
             decoder_start_id=getattr(outer, "decoder_start_token_id", None),
             bigbird=(config.block_size, config.num_random_blocks) if sparse else None,
             shifts_labels=not seq2seq and "unshifted" not in (traits or ()),
-            takes_shift_labels=not seq2seq and (traits is None or "shift_labels" in traits),
+            takes_shift_labels=not seq2seq and (traits is None or bool(traits & {"shift_labels", "unverified"})),
             packing=packing_of(model, traits, adapters),
         )
 
@@ -154,6 +155,8 @@ def _positions(model: Any, model_type: str | None) -> tuple[int, int | None]:
     """The first position, and how many tokens the table of positions can hold."""
     if model_type in SIZED_BY_OPTION:
         return 0, getattr(model.config, SIZED_BY_OPTION[model_type], None)
+    if model_type in COUNT_IN_THEIR_OWN_WAY:
+        return 0, None
     table, holder = _table(model, POSITION_TABLES)
     if table is None or not any(kind.__module__.startswith("transformers.") for kind in type(holder).__mro__):
         return 0, None  # a user's own module may do anything with its table
