@@ -141,6 +141,11 @@ def require_single_documents(rows: Rows, tok: TokenizerSnapshot, user: str) -> N
 
 
 def require_mergeable(rows: Rows, user: str) -> None:
+    if "prefix_lengths" in rows.documents and "label" in rows.other and "labels" not in rows.tokens:
+        raise ValueError(
+            f"{user} can't merge dialogue rows that have a ranking 'label': false responses would pass for true "
+            "ones. Leave these rows unmerged, or remove the column."
+        )
     if "next_sentence_label" in rows.other:
         raise ValueError(
             f"{user} can't merge rows that have a 'next_sentence_label': the model would silently skip that loss. "
