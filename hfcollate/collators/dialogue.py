@@ -165,10 +165,15 @@ class DataCollatorForDialogue(Collator):
         width = batch["input_ids"].shape[1] + self.latent
         inputs = {"position_ids": self._positions(rows, batch)}
         if not self.bidirectional:
-            inputs["generation_mask"] = plato.visibility(lengths, prefixes, width)
+            inputs |= self._plato_mask("generation_mask", lengths, prefixes, width)
         if self.bidirectional or self.latent:
-            inputs["recognition_mask" if self.latent else "attention_mask"] = plato.visibility(lengths, lengths, width)
+            inputs |= self._plato_mask("recognition_mask" if self.latent else "attention_mask", lengths, lengths, width)
         return inputs
+
+    def _plato_mask(self, key: str, lengths: np.ndarray, prefixes: np.ndarray, width: int) -> Batch:
+        """One that `dtypes` wants as bool is written so at once, in a quarter of the memory."""
+        dtype = np.bool_ if (self.dtypes or {}).get(key) == "bool" else np.float32
+        return {key: plato.visibility(lengths, prefixes, width, dtype)}
 
     def _plato_prompts(self, rows: Rows) -> Batch:
         """The prefixes, and each response's BOS apart as the first input of the decoding loop."""

@@ -146,8 +146,7 @@ class Dialogue(TokenizerStep):
             tokens["labels"] = generation_labels(ids, ids.lengths, prefixes, true & ~silent)
 
         roles = self.roles if isinstance(self.roles, str) else None
-        stale = ("labels", "position_ids") if "input_ids" in rows.tokens else ()
-        rows = rows.tokenized((self.context, self.response, self.knowledge, self.label, roles, *stale), tokens)
+        rows = rows.tokenized((self.context, self.response, self.knowledge, self.label, roles), tokens)
         other = rows.other if self.label is None else rows.other | {"label": pa.array(true.astype(np.int64))}
         documents = {"seq_lengths": Ragged(ids.lengths, each), "prefix_lengths": Ragged(prefixes, each)}
         rows = replace(rows, documents=documents, other=other)
@@ -181,7 +180,7 @@ class Dialogue(TokenizerStep):
             kept = turns.fit(limit, from_start=backwards)
         if limit is not None:
             lost = turns.sizes(count) - kept.sizes(count)
-            context.tally.add(self.name, f"with the {name} cut to {limit} tokens", np.count_nonzero(lost), lost.sum())
+            context.tally.add(self.name, f"with the {name} cut to {limit} tokens", (lost > 0).sum(), lost.sum())
         return kept.backwards(count) if backwards else kept
 
     def _read_roles(self, rows: Rows, counts: np.ndarray) -> Ragged | None:

@@ -35,8 +35,8 @@ class FillInMiddle(TokenizerStep):
     fall between tokens, and never inside a character. The markers are the tokenizer's own unless they are named.
 
     >>> step = FillInMiddle(tokenizer, 1.0, suffix_first=0, prefix_token=97, suffix_token=98, middle_token=99)
-    >>> Dataset.from_dict({"input_ids": [[11, 12, 13, 14, 15, 16, 0]]}).map(step, batched=True)[0]
-    {'input_ids': [97, 11, 12, 98, 15, 16, 99, 13, 14, 0]}
+    >>> Dataset.from_dict({"input_ids": [[11, 12, 13, 14, 15, 16, 17, 0]]}).map(step, batched=True)[0]
+    {'input_ids': [97, 11, 12, 98, 15, 16, 17, 99, 13, 14, 0]}
     """
 
     row_for_row = True
@@ -107,7 +107,7 @@ class FillInMiddle(TokenizerStep):
             (first, second - first),
             (ends, ids.ends - ends),
         )
-        moved = replace(rows, other={}).gather(layout, None, {"input_ids": self._markers})
+        moved = rows.gather(layout, None, {"input_ids": self._markers})
         return replace(rows, tokens=moved.tokens, unpadded=None)
 
     def _require_documents(self, rows: Rows) -> None:
@@ -132,11 +132,18 @@ class FillInMiddle(TokenizerStep):
 
     def _between_characters(self, ids: Ragged, cuts: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Move each cut back while the token after it goes on with a character that an earlier token began."""
-        heads = words.word_table(self.tok).heads
+        continues = self._continuations()
         sides, rows = np.nonzero(cuts < ends)
         while rows.size:
             places = cuts[sides, rows]
-            inside = (places > starts[rows]) & (heads.take(ids.values[places], mode="clip") == words.INSIDE)
+            inside = (places > starts[rows]) & continues.take(ids.values[places], mode="clip")
             sides, rows = sides[inside], rows[inside]
             cuts[sides, rows] -= 1
         return cuts
+
+    def _continuations(self) -> np.ndarray:
+        """By id, whether a token starts with one of UTF-8's continuation bytes."""
+        found = words.word_table(self.tok).heads == words.INSIDE
+        if self.tok.json is None and (tok := self.tok.wrapper()).tokenize("é") == ["Ã", "©"]:  # raw bytes, as in ByT5
+            found[tok.convert_tokens_to_ids(list(map(chr, range(0x80, 0xC0))))] = True
+        return np.asarray(found)

@@ -7,11 +7,12 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from hfcollate.jit import frozen, kernel
 from hfcollate.options import MAX_LENGTH, as_names, require_int, require_share
@@ -53,6 +54,8 @@ class SpanCorrupt(TokenizerStep):
         if not isinstance(self.mean_span, numbers.Real) or not 1 <= self.mean_span < math.inf:
             raise ValueError(f"SpanCorrupt: mean_span must be a number of at least 1, not {self.mean_span!r}.")
         as_names(self, "token_columns")
+        if not isinstance(self.sentinels, Iterable):
+            raise ValueError(f"SpanCorrupt: sentinels must be a list of tokens or ids, not {self.sentinels!r}.")
         as_names(self, "sentinels")
         sentinels = self.sentinels or _own_sentinels(tok)
         if not sentinels:
@@ -100,7 +103,7 @@ class SpanCorrupt(TokenizerStep):
         return self.tok.closing or (() if self.tok.eos_id is None else (self.tok.eos_id,))
 
     def _budget(self, length: int) -> tuple[int, int]:
-        return _budget.py_func(length, float(self.rate), float(self.mean_span))  # type: ignore[no-any-return]
+        return _budget.py_func(length, float(self.rate), float(self.mean_span))
 
     def run(self, rows: Rows, context: Context) -> Rows:
         self._require_plain_rows(rows)
@@ -125,7 +128,7 @@ class SpanCorrupt(TokenizerStep):
             raise self._too_few(f"{rows.name_row(row)}, with {ids.lengths[row]:,} tokens,", spans[row])
         inserted = {"input_ids": _inserted(self.tok.opening + self._ending, tuple(self.sentinels))}
         labels = Layout(*targets).gather(ids.values, inserted["input_ids"])
-        corrupted = replace(rows, other={}).gather(Layout(*inputs), None, inserted).tokens
+        corrupted = rows.gather(Layout(*inputs), None, inserted).tokens
         tokens = corrupted | {"labels": labels.with_values(labels.values.astype(np.int32))}
         return replace(rows, tokens=tokens, traits=rows.traits | {"target"}, unpadded=None)
 
@@ -143,9 +146,9 @@ class SpanCorrupt(TokenizerStep):
                 )
 
     def _refuse_sentinels(self, rows: Rows, ids: Ragged) -> None:
-        sentinels = _inserted((), tuple(self.sentinels))
-        near = np.flatnonzero((ids.values >= int(sentinels.min())) & (ids.values <= int(sentinels.max())))
-        if near.size and (found := near[np.isin(ids.values[near], sentinels)]).size:
+        if not _any_between(frozen(ids.values), min(self.sentinels), max(self.sentinels)):
+            return
+        if (found := np.flatnonzero(np.isin(ids.values, self.sentinels))).size:
             raise ValueError(
                 f"SpanCorrupt found the sentinel with id {ids.values[found[0]]} in "
                 f"{rows.name_row(ids.row_of(found[0]))}, where it would stand for no span. Remove tokens such as "
@@ -176,6 +179,14 @@ def _inserted(frame: tuple[int, ...], sentinels: tuple[int, ...]) -> np.ndarray:
 
 
 @kernel
+def _any_between(values: np.ndarray, least: int, most: int) -> bool:
+    found, low, high = False, np.int32(least), np.int32(most)
+    for place in range(len(values)):  # no early exit, so that the loop vectorises
+        found |= bool((np.int32(values[place]) >= low) & (np.int32(values[place]) <= high))
+    return found
+
+
+@kernel
 def _budget(length: int, rate: float, mean_span: float) -> tuple[int, int]:
     """The tokens to remove and the spans that they make. A token stays between spans, and one in all if it can."""
     noise = min(max(round(length * rate), 1), max(length - 1, 1), length)
@@ -184,15 +195,20 @@ def _budget(length: int, rate: float, mean_span: float) -> tuple[int, int]:
 
 @kernel
 def _choose(key: np.uint64, size: int, marks: np.ndarray, out: np.ndarray, count: int) -> None:
-    """Write `count` distinct numbers below `size` in ascending order: Floyd's sampling. `marks` stays all false."""
+    """Write `count` distinct numbers below `size` in ascending order: Floyd's sampling.
+
+    `marks` has a bit for each number. All are clear before and after.
+    """
     for top in range(size - count, size):
         pick = below(key, top, top + 1)
-        marks[top if marks[pick] else pick] = True
+        pick = top if marks[pick >> 6] >> (pick & 63) & 1 else pick
+        marks[pick >> 6] |= 1 << (pick & 63)
     found = 0
-    for number in range(size):
-        out[found] = number
-        found += marks[number]
-    marks[:size] = False
+    for word in range((size + 63) >> 6):
+        rest, marks[word] = marks[word], 0
+        while rest:
+            out[found] = 64 * word + trailing_zeros(rest)
+            rest, found = rest & (rest - 1), found + 1
 
 
 @kernel
@@ -216,7 +232,7 @@ def _draw(
     for row in range(rows):
         spans[row] = _budget(lengths[row], rate, mean_span)[1]
         longest, total = max(longest, lengths[row]), total + spans[row]
-    marks = np.zeros(longest + 1, np.bool_)
+    marks = np.zeros(longest // 64 + 1, np.int64)
     gaps, cuts = np.empty(longest + 2, np.int64), np.empty(longest + 2, np.int64)
     inputs, targets = np.zeros((2, 2 * (total + rows)), np.int64), np.zeros((2, 2 * (total + rows)), np.int64)
     bounds = np.zeros((2, rows + 1), np.int64)

@@ -13,7 +13,7 @@ from hfcollate import columns
 from hfcollate.ragged import Ragged, count_up, is_list, offsets_of, one_chunk
 from hfcollate.rows import Rows
 
-_WRITTEN_LIST = r"""(?s)^\s*\[\s*["'].*["']\s*\]\s*$"""
+_WRITTEN_LIST = r"""(?s)^\s*\[\s*(["'].*["']\s*)?\]\s*$"""
 
 
 def read_turns(rows: Rows, name: str, separator: str | None, user: str) -> tuple[pa.Array, np.ndarray]:
