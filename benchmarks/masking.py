@@ -81,8 +81,8 @@ def tokenizing(table, corpus, key):
         peers.append(("nanotoken", "nanotoken in `map`", 1))
     for way, peer, wanted in peers:
         theirs = in_new_process(corpus, name, way)
-        if way == "map" and theirs["ids"] != ours["ids"]:
-            sys.exit(f"{label}: the ids differ from the tokenizer's.")
+        if theirs["ids"] != ours["ids"]:
+            sys.exit(f"{label}: our ids differ from those of {peer}.")
         rate = f"{theirs['bytes'] / 1e6 / theirs['seconds']:.3g} and {ours['bytes'] / 1e6 / ours['seconds']:.3g} MB/s"
         table.add(f"{work} ({rate})", peer, theirs["seconds"], ours["seconds"], wanted)
 
@@ -123,7 +123,8 @@ def with_nanotoken(ds, tok):
         return pa.table({"input_ids": ids})
 
     rows = max(1, len(ds) * 2**24 // ds.data.nbytes)
-    return ds.with_format("arrow").map(encode, batched=True, batch_size=rows, remove_columns=["text"])
+    options = {"batch_size": rows, "remove_columns": ["text"], "new_fingerprint": "nanotoken"}  # it can't be hashed
+    return ds.with_format("arrow").map(encode, batched=True, **options)
 
 
 def main():
