@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import tempfile
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ import pyarrow as pa
 from datasets.fingerprint import Hasher
 
 from hfcollate.reader import BATCH_BYTES, Reader
-from hfcollate.row_format import write_table
+from hfcollate.row_format import empty_table, write_table
 from hfcollate.schema import features_after, require_dataset
 from hfcollate.steps.base import Context, Step, require_steps, run_steps
 from hfcollate.streams.stepped import apply_to_stream
@@ -46,7 +47,7 @@ def apply(ds: Any, *steps: Step, num_proc: int | None = None) -> Any:
     reader = Reader(ds)
     features = features_after(steps, ds.features)
     if len(ds) == 0:
-        return datasets.Dataset(features.arrow_schema.empty_table(), split=ds.split)
+        return datasets.Dataset(empty_table(features.arrow_schema), split=ds.split)
     fingerprint = Hasher.hash(("hfcollate.apply", ds._fingerprint, BATCH_BYTES, steps))
     cache_file = ds._get_cache_file_path(fingerprint) if ds.cache_files else None
     with tempfile.TemporaryDirectory() as scratch:
@@ -98,5 +99,7 @@ class _Job:
         table = write_table(run_steps(self.steps, self.reader.rows(np.arange(start, stop)), context))
         if context.tally:
             self.counts.mkdir(exist_ok=True)
-            (self.counts / f"{start}.json").write_text(json.dumps(list(context.tally)))
+            draft = self.counts / f"{start}.{uuid.uuid4().hex}"  # another rank may be reading the same counts
+            draft.write_text(json.dumps(list(context.tally)))
+            draft.replace(self.counts / f"{start}.json")
         return table

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from hfcollate.ragged import is_list, offsets_of
-from hfcollate.row_format import read_table
+from hfcollate.row_format import empty_table, read_table
 from hfcollate.rows import Rows
 
 BATCH_BYTES = 16 * 2**20  # part of the result: rows are joined and packed within a batch
@@ -41,7 +41,7 @@ class Reader:
     def table(self, numbers: np.ndarray) -> pa.Table:
         stored = numbers if self._mapping is None else self._mapping[numbers]
         if len(stored) == 0:
-            return self._table.schema.empty_table()
+            return empty_table(self._table.schema)
         if stored[-1] - stored[0] == len(stored) - 1 and (np.diff(stored) == 1).all():
             return self._table.slice(int(stored[0]), len(stored))
         batch_of = np.searchsorted(self._bounds, stored, side="right") - 1

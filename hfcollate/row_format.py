@@ -14,6 +14,11 @@ from hfcollate.ragged import Ragged, one_chunk
 from hfcollate.rows import Rows
 
 
+def empty_table(schema: pa.Schema) -> pa.Table:
+    """`Schema.empty_table` fails on a nested extension type, such as the `Json` feature of chats with tools."""
+    return pa.table([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
 def read_table(table: pa.Table, numbers: np.ndarray | None = None, source: str = "this batch") -> Rows:
     numbers = np.arange(table.num_rows) if numbers is None else numbers
     return read_rows(dict(zip(table.column_names, table.columns, strict=True)), numbers, source)

@@ -7,7 +7,7 @@ from typing import Any
 
 import datasets
 
-from hfcollate.row_format import read_table, write_table
+from hfcollate.row_format import empty_table, read_table, write_table
 from hfcollate.steps.base import Context, Step, run_steps
 
 
@@ -25,7 +25,7 @@ def require_dataset(ds: Any, user: str) -> None:
 
 def features_after(steps: Sequence[Step], features: datasets.Features) -> datasets.Features:
     """Run the steps on no rows, which also finds a missing column or a wrong order at once."""
-    rows = run_steps(steps, read_table(features.arrow_schema.empty_table()), Context())
+    rows = run_steps(steps, read_table(empty_table(features.arrow_schema)), Context())
     found = datasets.Features.from_arrow_schema(write_table(rows).schema)
     for name in rows.other.keys() & features.keys():  # a class label keeps its names
         if features.arrow_schema.field(name).type == found.arrow_schema.field(name).type:
