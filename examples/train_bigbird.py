@@ -87,7 +87,7 @@ def load_model(auto_class, tok, args, classes=2):
         options |= {"attn_implementation": "flex_attention", "attention_probs_dropout_prob": 0.0}
     if args.model:
         return auto.from_pretrained(args.model, dtype="float32", **options)
-    options |= {"vocab_size": len(tok), "max_position_embeddings": args.length}
+    options |= {"vocab_size": len(tok), "max_position_embeddings": args.length + -args.length % 64}
     options |= {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     if args.flex:
         return auto.from_config(AutoConfig.for_model("bert", **options))

@@ -311,6 +311,11 @@ def test_batches_that_cannot_work_are_refused():
         collator(model=classifier, plan=PLAN)([{"input_ids": [5] * 4, "seq_lengths": [2, 2]}])
 
 
+def test_a_plans_padding_takes_no_positions_from_the_model():
+    model = tiny_model("bert", max_position_embeddings=100)
+    assert logits(model, collator(model=model, plan=PLAN)(masked_rows(100, 7))).shape[:2] == (2, 104)
+
+
 def test_isolate_none_lets_documents_mix_but_keeps_the_plan():
     batch = collator(plan=PLAN, plan_as="dense", isolate="none")(masked_rows([70, 50]))
     expected = reference.visible_pairs(batch["rand_mask_idx_list"][0], [[120]], 120, 2, 8, 3, 2)
@@ -324,7 +329,7 @@ def test_synthetic_rows_have_their_own_targets_at_any_batch_size():
 
 @pytest.mark.parametrize("task", ["pretrain", "classify"])
 def test_the_example_trains_a_sparse_bigbird(task):
-    trainer, losses = run_example("train_bigbird", "--task", task, "--steps", 2, "--length", 192)
+    trainer, losses = run_example("train_bigbird", "--task", task, "--steps", 2, "--length", 200)
     assert len(losses) == 2 and np.isfinite(losses).all() and trainer.model.bert.attention_type == "block_sparse"
 
 
