@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hfcollate import columns
+from hfcollate import columns, limits
 from hfcollate.columns import FILLS, NO_TARGET, Column
 from hfcollate.ragged import Layout, Ragged, one_chunk
 
@@ -96,7 +96,9 @@ class Rows:
             )
         if column.type != pa.string() or (isinstance(column, pa.ChunkedArray) and column.num_chunks > 1):
             column = column.cast(pa.large_string())  # its offsets can't overflow when chunks are joined
-        return one_chunk(column)
+        texts = one_chunk(column)
+        limits.require_short_texts(self, name, texts, user)
+        return texts
 
     def document_lengths(self) -> Ragged:
         """`seq_lengths`, where a row that isn't packed is one document."""
@@ -173,6 +175,7 @@ class Rows:
         rows merge, and those columns go. `inserted` holds the layout's extra tokens, `input_ids` at least;
         columns that it doesn't name get their fill.
         """
+        limits.require_few_tokens(layout)
         inserted = inserted or {"input_ids": ()}
         count = len(inserted["input_ids"])
         tokens = {
@@ -185,6 +188,7 @@ class Rows:
         return Rows(tokens, {}, {}, numbers, "a batch of merged rows", self.traits | {"merged"})
 
     def _take_other(self, rows: np.ndarray) -> Rows:
+        limits.require_repeatable(self, rows)
         other = {
             name: column.take(rows) if columns.is_arrow(column) else [column[i] for i in rows.tolist()]
             for name, column in self.other.items()
