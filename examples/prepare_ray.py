@@ -1,0 +1,127 @@
+"""Tokenize and pack text shards with Ray Data, and write Parquet that `load_dataset` opens."""
+
+import argparse
+import contextlib
+import io
+import os
+import shutil
+import site
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from transformers import AutoTokenizer
+
+import hfcollate as hc
+from hfcollate.tally import Tally
+
+
+@contextlib.contextmanager
+def cluster(address=None, cpus=None):
+    """The cluster at `address`, or else a small one on loopback that has no dashboard and contacts nobody."""
+    with tempfile.TemporaryDirectory() as home:
+        # Even with usage reports off, a head node asks cloud metadata servers where it runs unless it has this file.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        local = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
+        loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on any system; Ray reads it when it is imported
+        with mock.patch.dict(os.environ, {} if address else local | loopback):
+            import ray
+
+            if address:
+                ray.init(address)
+            else:
+                ray.init("local", num_cpus=cpus, include_dashboard=False, object_store_memory=2**29)
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def lines_of(files):
+    """A document a line, as `load_dataset` reads it. Ray's `read_text` would also split at form feeds and U+2028."""
+    lines = []
+    for path, data in zip(files["path"].to_pylist(), files["bytes"], strict=True):
+        try:
+            lines += [line.rstrip("\n") for line in io.TextIOWrapper(pa.BufferReader(data.as_buffer()), "utf-8-sig")]
+        except UnicodeDecodeError as error:
+            raise ValueError(f"Can't read {path} as UTF-8 text: {error}") from None
+    return pa.table({"text": pa.array(lines, pa.large_string())})
+
+
+def prepare(shards, out, tok, length, column="text"):
+    """Write the packed rows of `shards` to the new folder `out`. Gives what was dropped."""
+    import ray
+
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers need not find this file
+
+    @ray.remote(num_cpus=0)
+    class Totals:
+        def __init__(self):
+            self.entries = []
+
+        def add(self, entries):
+            self.entries += entries
+            return self.entries
+
+    totals = Totals.remote()
+    if all(shard.endswith(".parquet") for shard in shards):
+        texts = ray.data.read_parquet(shards).select_columns([column])
+    else:
+        files, column = ray.data.read_binary_files(shards, include_paths=True), "text"
+        texts = files.map_batches(lines_of, batch_format="pyarrow", batch_size=None)
+
+    step = hc.fuse(
+        hc.Tokenize(tok, column, eos=True),
+        hc.Pack(tok, length),
+        report=lambda dropped: ray.get(totals.add.remote(dropped)),
+    )
+    # The folder gets its name only when it is whole, so nobody trains on half of a run that was killed.
+    partial = out.with_name(f"{out.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    texts.map_batches(step, batch_format="pyarrow", batch_size=None).write_parquet(str(partial))
+    dropped = Tally(ray.get(totals.add.remote([])))
+    if not any(pq.read_metadata(file).num_rows for file in partial.glob("*.parquet")):
+        sys.exit(f"Nothing is left of these shards. {dropped}.")
+    partial.rename(out)
+    return dropped
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shards", nargs="+", help="UTF-8 text files (a document a line), or Parquet files")
+    parser.add_argument("--out", required=True, type=Path, help="a new folder for the Parquet files")
+    parser.add_argument("--column", default="text", help="the Parquet column that holds the text (default: text)")
+    parser.add_argument("--model", default="openai-community/gpt2", help="whose tokenizer to use (default: GPT-2's)")
+    parser.add_argument("--length", type=int, default=1024, help="tokens in a packed row (default: 1024)")
+    parser.add_argument("--address", help="a running cluster whose nodes all see these paths (default: a local one)")
+    parser.add_argument("--cpus", type=int, help="for the local cluster (default: all)")
+    args = parser.parse_args(argv)
+    if args.out.exists():
+        parser.error(f"{args.out} exists. Name a new folder, so that the rows of two runs don't mix.")
+    if missing := [shard for shard in args.shards if not os.path.isfile(shard)]:
+        parser.error(f"{missing[0]} is not a file.")
+    if other := [shard for shard in args.shards if Path(shard).suffix in (".json", ".jsonl", ".csv", ".tsv")]:
+        parser.error(f"{other[0]} would be read as plain text. Convert it: load_dataset(...).to_parquet(...).")
+
+    tok = AutoTokenizer.from_pretrained(args.model)
+    with cluster(args.address, args.cpus):
+        start = time.perf_counter()
+        shards = [os.path.abspath(shard) for shard in args.shards]
+        dropped = prepare(shards, args.out.absolute(), tok, args.length, args.column)
+        elapsed = time.perf_counter() - start
+
+    rows = tokens = 0
+    for file in args.out.glob("*.parquet"):
+        lengths = pq.read_table(file, columns=["seq_lengths"])["seq_lengths"]
+        rows, tokens = rows + len(lengths), tokens + (pc.sum(pc.list_flatten(lengths)).as_py() or 0)
+    print(f"Wrote {rows:,} rows ({tokens:,} tokens) in {elapsed:.1f} s; {dropped}.")
+    print(f'Open them with load_dataset("parquet", data_dir="{args.out}", split="train").')
+
+
+if __name__ == "__main__":
+    main()
