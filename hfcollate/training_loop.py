@@ -54,6 +54,11 @@ class Epoch:
         self._shared, self._fixed = state["_shared"].share_memory_(), state["_fixed"]
 
 
+def fetching_loader() -> Any:
+    """The loader, prepared by accelerate, that is fetching a batch right now; or None."""
+    return _running_loop().loader
+
+
 def under_trainer() -> bool:
     """Whether a loader that `Trainer` or accelerate prepared is fetching a batch."""
     return _running_loop().loader is not None

@@ -202,7 +202,9 @@ def test_two_processes_share_a_packed_stream(ranks, run):
     assert first and second
     assert not expected_documents(TEXTS, 16) - (first + second)
     # accelerate fills the last batch with the first rows; all the others come once.
-    early = isolated_documents([b for rank in ranks for b in rank[run][0][:-1]], "gemma2" if run == "masks" else "llama")
+    early = isolated_documents(
+        [b for rank in ranks for b in rank[run][0][:-1]], "gemma2" if run == "masks" else "llama"
+    )
     assert not early - expected_documents(TEXTS, 16)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from hfcollate.training_loop import _running_loop, under_dispatcher
+from hfcollate.training_loop import fetching_loader, under_dispatcher
 
 _NO_DISPATCH = 'TrainingArguments(accelerator_config={"dispatch_batches": False})'
 
@@ -65,7 +65,7 @@ class Dispatch:
             )
 
     def _facts(self) -> tuple[bool, bool]:
-        loader = _running_loop().loader
+        loader = fetching_loader()
         if loader is None and torch.utils.data.get_worker_info() is not None:
             return self._at_pickling
         slices = under_dispatcher()
@@ -75,7 +75,7 @@ class Dispatch:
 def _stream() -> Any:
     """The stream that is being read, or the one inside a live view."""
     worker = torch.utils.data.get_worker_info()
-    dataset = _running_loop().loader.dataset if worker is None else worker.dataset
+    dataset = fetching_loader().dataset if worker is None else worker.dataset
     return getattr(dataset, "_rows", dataset)
 
 
