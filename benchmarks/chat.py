@@ -11,6 +11,7 @@ import harness
 from transformers import AutoTokenizer
 
 import hfcollate as hc
+from hfcollate import engines
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TARGETS = {"smollm2": 12, "qwen3": 5}
@@ -60,11 +61,14 @@ def row_by_row(tok, ds):
     return ds.map(label, remove_columns=ds.column_names, new_fingerprint="peer")  # spares it hashing the tokenizer
 
 
-def after_setup(work, ds, repeats):
-    """The median time with an empty `datasets` cache, once the template is compiled and the engine loaded."""
+def after_setup(work, ds, repeats, step=None):
+    """The median time with an empty `datasets` cache, a compiled template, and an engine that has seen no word."""
     work(ds.select(range(2)))
     times = []
     for _ in range(repeats):
+        if step is not None:
+            engines.forget()
+            engines.engine_name(step.tok)
         with harness.on_disk(ds) as stored:
             elapsed, result = harness.seconds(functools.partial(work, stored))
             times.append(elapsed)
@@ -83,7 +87,7 @@ def main():
     base = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     table = harness.Table()
     for what, make, count, turns, templates, has_target in OTHERS if args.others else USUAL:
-        paragraphs = (part.strip() for text in texts for part in text.split("\n\n") if part.strip())
+        paragraphs = (part.strip() for text in texts for part in text.split("\n\n") if len(part.strip()) >= 100)
         ds = datasets.Dataset.from_dict({"messages": [make(paragraphs, turns) for _ in range(count)]})
         for name in templates:
             if args.template not in (None, name):
@@ -97,7 +101,7 @@ def main():
                 "map": lambda stored, step=step: stored.map(step, batched=True),
             }
             for way, work in ways.items():
-                ours, ids = after_setup(work, ds, 3)
+                ours, ids = after_setup(work, ds, 3, step)
                 assert name != "smollm2" or ids == their_ids  # Qwen3's marked copy renders earlier answers its own way
                 work = f"{count:,} {what} of {turns:,} turns, {name} template, `{way}`"
                 table.add(work, "`apply_chat_template`", theirs, ours, TARGETS[name] if has_target else None)

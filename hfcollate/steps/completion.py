@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hfcollate.columns import holds_lists
+from hfcollate.columns import Column, holds_lists
 from hfcollate.ragged import Layout, Ragged
 from hfcollate.rows import Rows
 from hfcollate.steps.base import Context
@@ -50,7 +50,8 @@ class TokenizeCompletion(ChatStep):
     def run(self, rows: Rows, context: Context) -> Rows:
         names = self.prompt, self.completion
         if any(holds_lists(rows.column(name, self.name)) for name in names):
-            return self.label_chats(rows, names, "assistant", context)
+            chats = {name: self._as_messages(rows, name) for name in names}
+            return self.label_chats(replace(rows, other=rows.other | chats), names, "assistant", context)
         prompts, completions = (rows.text(name, self.name).cast(pa.large_string()).fill_null("") for name in names)
         texts = pc.binary_join_element_wise(prompts, completions, pa.scalar("", pa.large_string()))
         asked, whole = pc.utf8_length(prompts).to_numpy(), pc.utf8_length(texts).to_numpy()
@@ -62,6 +63,14 @@ class TokenizeCompletion(ChatStep):
         answers = _one_range_a_row(np.where(first < last, starts, ids.lengths), ids.lengths)
         tokens = {"input_ids": ids, "labels": labels_within(ids, answers)}
         return labelled_rows(self, rows, names, tokens, answers, self.max_length, context)
+
+    def _as_messages(self, rows: Rows, name: str) -> Column:
+        """Beside a column of messages, a text is one message."""
+        column = rows.column(name, self.name)
+        if holds_lists(column):
+            return column
+        role = "user" if name == self.prompt else "assistant"
+        return [[{"role": role, "content": text}] if text else [] for text in rows.text(name, self.name).to_pylist()]
 
     def _framed(self, bare: Ragged) -> Ragged:
         opening, closing, size = self.tok.opening, self.tok.closing, len(bare.values)

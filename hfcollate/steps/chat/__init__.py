@@ -3,7 +3,7 @@
 cells, messages    a column's cells as messages
 control            control tokens that were typed in a message
 template, sandbox  rendering
-turns              how the template opens and ends an assistant's turn, learnt from small probes
+probes, turns      how the template opens and ends an assistant's turn, learnt from small probes
 outline, skeleton  a second render with stand-ins for the texts, which shows where each answer is
 labeller           all of those for one chat: its text, and its targets as ranges of characters
 offsets, labels    characters to tokens, and tokens to labels

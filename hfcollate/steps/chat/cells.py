@@ -28,7 +28,7 @@ class JsonText(str):
 def read_cells(column: Column) -> list[Any]:
     """A null field of a struct is left out, as it can't be told from one that only other rows have."""
     if not is_arrow(column):
-        return [_from_python(cell) for cell in column]
+        return [to_plain(cell) for cell in column]
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
     if len(chunks) > 16 and column.nbytes < 2**31:  # a shuffled batch has a chunk for each row
         chunks = [pa.concat_arrays(chunks)]
@@ -57,36 +57,45 @@ def require_json(value: Any) -> None:
             require_json(item)
 
 
-def _from_arrow(array: pa.Array, name: str = "") -> list[Any]:
+def _from_arrow(array: pa.Array, path: tuple[str, ...] = ()) -> list[Any]:
+    """`path` holds the fields of the structs around `array`."""
     kind = array.type
     if isinstance(kind, pa.JsonType):
-        decode = JsonText if name in ("content", "value") else json.loads
-        return [None if text is None else decode(text) for text in array.storage.to_pylist()]
+        is_content = path in (("content",), ("value",))
+        return [text and _decode(text, is_content) for text in array.storage.to_pylist()]
     cells: list[Any]
     if is_list(kind):
-        items = _from_arrow(array.flatten())
+        items = _from_arrow(array.flatten(), path)
         bounds = offsets_of(array.value_lengths().fill_null(0).to_numpy()).tolist()
         cells = [items[start:stop] for start, stop in pairwise(bounds)]
     elif isinstance(kind, pa.StructType):
         cells = [{} for _ in range(len(array))]
         for field, values in zip(kind.names, array.flatten(), strict=True):
-            for cell, value in zip(cells, _from_arrow(values, field), strict=True):
+            for cell, value in zip(cells, _from_arrow(values, (*path, field)), strict=True):
                 if value is not None:
                     cell[field] = value
     elif kind in (pa.string(), pa.large_string()):
         return list(array.to_numpy(zero_copy_only=False))
     else:
-        return [_from_python(value) for value in array.to_pylist()]
+        return [to_plain(value) for value in array.to_pylist()]
     if array.null_count:
         return [None if null else cell for cell, null in zip(cells, array.is_null().to_pylist(), strict=True)]
     return cells
 
 
-def _from_python(value: Any) -> Any:
+def _decode(text: str, is_content: bool) -> Any:
+    try:
+        value = json.loads(text)
+    except ValueError:  # the feature doesn't check every cell
+        return text
+    return JsonText(text) if is_content and not isinstance(value, str) else value
+
+
+def to_plain(value: Any, keep_nulls: bool = False) -> Any:
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, Mapping):
-        return {key: _from_python(item) for key, item in value.items() if item is not None}
+        return {key: to_plain(item, keep_nulls) for key, item in value.items() if keep_nulls or item is not None}
     if isinstance(value, (list, tuple)):
-        return [_from_python(item) for item in value]
-    return _from_python(value.tolist()) if hasattr(value, "tolist") else Undecoded(value)
+        return [to_plain(item, keep_nulls) for item in value]
+    return to_plain(value.tolist(), keep_nulls) if hasattr(value, "tolist") else Undecoded(value)

@@ -11,9 +11,10 @@ from hfcollate.steps.chat import ChatError
 from hfcollate.steps.chat.control import Controls, any_of
 from hfcollate.steps.chat.messages import Message, read_arguments, read_tools
 from hfcollate.steps.chat.outline import Outline, Slot, stand_in
+from hfcollate.steps.chat.probes import PROBE_TOOL
 from hfcollate.steps.chat.skeleton import Skeleton
 from hfcollate.steps.chat.template import THINK_TAGS, ChatTemplate, Renderer
-from hfcollate.steps.chat.turns import PROBE_TOOL, TAG, Turns
+from hfcollate.steps.chat.turns import TAG, Turns
 
 
 class Marked(NamedTuple):
@@ -44,7 +45,9 @@ class Labeller:
             boundaries = self.turns({}, False, None).boundaries
         except ChatError:  # it may insist on a system message
             boundaries = self.turns({}, False, stand_in(0)).boundaries
-        parting = {token for token in template.added_tokens if token.strip() and token in boundaries} - {*THINK_TAGS}
+        # Some tokenizers don't flag their role tokens as special. A plain word, or whitespace, controls nothing.
+        parting = {token for token in template.added_tokens if token in boundaries and re.search(r"[^\w\s]", token)}
+        parting -= {*THINK_TAGS}
         special = {token for token, is_special in template.added_tokens.items() if is_special}
         self.controls = Controls(special | parting, own=template.cues - parting)
         self.finds_markup = re.compile(any_of(special | parting | template.cues)).search
@@ -102,9 +105,8 @@ class Setting:
 
     def _mark_any(self, chat: list[Message], muted: Container[int]) -> Marked:
         controls = self._labeller.controls
-        if any("tool_calls" in message for message in chat):
-            fit = self._turns(chat[0]).fit_calls
-            chat = [fit(said, f"message {index}") if "tool_calls" in said else said for index, said in enumerate(chat)]
+        fit = self._turns(chat[0]).tools.fit
+        chat = [fit(message, f"message {index}") for index, message in enumerate(chat)]
         hidden = [controls.hide_in(message) for message in chat]
         marked = self._outlined(hidden, self._render(hidden), muted)
         if hidden == chat and not self._hides_tokens:

@@ -135,8 +135,6 @@ def _read_content(content: Any, role: str, where: str) -> Any:
     written = None
     if isinstance(content, JsonText):
         written, content = str(content), json.loads(content)
-    if isinstance(content, str):
-        return content
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
         others = [part["type"] for part in content if part["type"] not in _TEXT_PARTS]
         if not others and not (written and not content) and all(isinstance(part.get("text"), str) for part in content):

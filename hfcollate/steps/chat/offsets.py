@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -45,17 +44,18 @@ def encode_with_bounds(
         ids = engines.encode(tok, texts, tok.split_special_tokens)
         _, places, data = texts.buffers()
         text_offsets = np.frombuffer(places, np.int64, len(texts) + 1, 8 * texts.offset)
-        arrays = np.frombuffer(data or b"", np.uint8), text_offsets, ids.values, ids.offsets
-        _spell_out(*map(frozen, (*arrays, *spellings, bounds.values, bounds.offsets)), found, proven)
+        arrays = [np.frombuffer(data or b"", np.uint8), text_offsets, ids.values, ids.offsets]
+        arrays += [*spellings, bounds.values, bounds.offsets]
+        _spell_out(*(frozen(array) for array in arrays), found, proven)
         proven[list(typed)] = False
 
     rest = np.flatnonzero(~proven)
     if rest.size:
         strings = texts.take(rest).to_pylist()
-        redone = []
+        redone, added = [], _added(tok)
         for row, text, located in zip(rest.tolist(), strings, _ask_tokenizer(tok, strings), strict=True):
             row_ids, ranges = _keeping_text(tok, typed[row]) if row in typed else located
-            found[bounds.starts[row] : bounds.ends[row]] = _covering(text, row_ids, ranges, bounds[row], _added(tok))
+            found[bounds.starts[row] : bounds.ends[row]] = _covering(text, row_ids, ranges, bounds[row], added)
             redone.append(row_ids)
         order = np.arange(len(texts))
         order[rest] = len(texts) + np.arange(len(rest))
@@ -122,7 +122,7 @@ def _spellings(tok: TokenizerSnapshot) -> tuple[np.ndarray, np.ndarray] | None:
     return byte_of.take(characters, mode="clip"), offsets_of(np.fromiter(map(len, tokens), np.int64))
 
 
-def _ask_tokenizer(tok: TokenizerSnapshot, texts: list[str]) -> Any:
+def _ask_tokenizer(tok: TokenizerSnapshot, texts: list[str]) -> Iterator[Located]:
     """Each text's `Located`, a few texts at a time: the tokenizer's results take some 100 bytes a token."""
     for start in range(0, len(texts), 256):
         some = texts[start : start + 256]
@@ -157,8 +157,8 @@ def _keeping_text(tok: TokenizerSnapshot, pieces: list[str]) -> Located:
             new = _as_text(tok, piece, newline)
             spans = [(0, len(piece))] * len(new)
         elif index and led[index // 2][0][: len(newline)] == newline:
-            new, spans = (part[len(newline) :] for part in led[index // 2])
-            spans = [(max(start - 1, 0), end - 1) for start, end in spans]
+            new, spans = led[index // 2]
+            new, spans = new[len(newline) :], [(max(start - 1, 0), end - 1) for start, end in spans[len(newline) :]]
         else:
             new, spans = next(_ask_tokenizer(tok, [piece]))
         ids += new

@@ -127,7 +127,7 @@ def _check_omissions(slots: Sequence[Slot], shown: set[int]) -> list[int]:
     for slot in sorted((slots[number] for number in missing), key=lambda slot: slot.kind != "call"):
         if slot.kind == "call":
             raise ChatError(
-                f"the chat template leaves out a tool call of message {slot.message}. {_OTHER_TEMPLATE} shows each call."
+                f"the chat template leaves out a tool call of message {slot.message}. {_OTHER_TEMPLATE} shows it."
             )
         if slot.message not in kept and (slot.kind == "text" or slot.role == "assistant"):
             raise ChatError(
@@ -182,6 +182,8 @@ def _find_answers(text: str, landmarks: list[Found], turns: Turns) -> list[Answe
 def _start(gap: str, earlier: str | None, turns: Turns) -> int | None:
     """Where the model takes over, in the text before an answer's first stand-in."""
     opening = None if earlier == "assistant" else turns.opening(earlier)
+    if earlier == "tool" and opening is not None and opening.anchor not in gap:
+        opening = turns.end_of(opening)
     starts = [
         _past(known, gap, find(known.anchor), turns)
         for known, find in ((opening, gap.find), (turns.header, gap.rfind))

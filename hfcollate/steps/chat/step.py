@@ -15,8 +15,8 @@ from hfcollate.ragged import Ragged
 from hfcollate.rows import Rows
 from hfcollate.steps.base import Context, TokenizerStep
 from hfcollate.steps.chat import ChatError
-from hfcollate.steps.chat.cells import read_cells
-from hfcollate.steps.chat.labeller import Labeller, Marked
+from hfcollate.steps.chat.cells import read_cells, to_plain
+from hfcollate.steps.chat.labeller import Labeller, Marked, Setting
 from hfcollate.steps.chat.labels import labelled_rows, labels_within
 from hfcollate.steps.chat.messages import Message, read_arguments, read_chat
 from hfcollate.steps.chat.offsets import encode_with_bounds, require_offsets
@@ -33,18 +33,20 @@ class ChatStep(TokenizerStep):
 
     _: KW_ONLY
     max_length: int | None = None
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    template: ChatTemplate | None = field(default=None, repr=False)  # read from the tokenizer
+    chat_template_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
+    template: ChatTemplate | None = field(default=None, repr=False, hash=False)  # read from the tokenizer
 
     def __post_init__(self) -> None:
         tok = self.tok
         super().__post_init__()
+        if not isinstance(self.template, ChatTemplate | None):
+            raise TypeError(f"{self.name} takes its template from the tokenizer. Set tokenizer.chat_template instead.")
         if tok is not self.tok:
             object.__setattr__(self, "template", ChatTemplate.of(tok))
         require_offsets(self.tok, self.name)
         require_int(self, "max_length", 2, optional=True)
         try:
-            arguments = read_arguments(read_cells([_with_schemas(self.chat_template_kwargs)])[0])
+            arguments = read_arguments(to_plain(_with_schemas(self.chat_template_kwargs), keep_nulls=True))
         except ChatError as error:
             raise ValueError(f"{self.name}: {error}") from None
         object.__setattr__(self, "chat_template_kwargs", arguments)
@@ -74,8 +76,7 @@ class ChatStep(TokenizerStep):
                 if len(cells) > 1:
                     prompt = read_chat(cells[0], labeller.words)
                     chat, given = prompt + chat, len(prompt)
-                muted = _muted(chat, given, train_on)
-                marked.append(labeller.setting(tools, arguments).mark(chat, muted) if chat else Marked("", []))
+                marked.append(_mark(labeller.setting(tools, arguments), chat, given, train_on))
             texts = pa.array([chat.text for chat in marked], pa.large_string())
         except ChatError as error:
             raise ValueError(f"{self.name} can't label {rows.name_row(len(marked))}: {error}") from error.__cause__
@@ -138,6 +139,15 @@ class TokenizeChat(ChatStep):
         names = _USUAL_COLUMNS if self.column == "messages" else ()
         column = next((name for name in names if name in rows.other), self.column)
         return self.label_chats(rows, [column], self.train_on, context)
+
+
+def _mark(setting: Setting, chat: list[Message], given: int, train_on: str) -> Marked:
+    try:
+        return setting.mark(chat, _muted(chat, given, train_on)) if chat else Marked("", [])
+    except ChatError:
+        if train_on == "all" or any(message["role"] == "assistant" for message in chat):
+            raise
+        return Marked("", [])  # it has no target, whatever the template makes of it
 
 
 def _muted(chat: list[Message], given: int, train_on: str) -> set[int]:

@@ -23,13 +23,13 @@ class ChatTemplate:
 
     @classmethod
     def of(cls, tok: Any) -> ChatTemplate | None:
-        sources = getattr(tok, "chat_template", None)
+        sources: Any = getattr(tok, "chat_template", None)
         sources = sources if isinstance(sources, dict) else {"default": sources}
         if not sources.get("default"):
             return None
         return cls(
             sources["default"],
-            sources.get("tool_use", sources["default"]),
+            sources.get("tool_use") or sources["default"],
             dict(sorted(tok.special_tokens_map.items())),
             {token.content: token.special for _, token in sorted(tok.added_tokens_decoder.items())},
         )
