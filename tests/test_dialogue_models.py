@@ -33,7 +33,7 @@ def logits(model, batch):
     return model(**{key: value for key, value in batch.items() if key != "labels"})[0]
 
 
-def trainer(model, ds, folder, arguments=None, **options):
+def trainer(model, ds, folder, arguments=None, /, **options):
     settings = TrainingArguments(folder, max_steps=2, per_device_train_batch_size=4, use_cpu=True, **arguments or {})
     collator = hc.DataCollatorForDialogue(TOK, **{"model": model} | options)
     return Trainer(model, settings, train_dataset=ds, eval_dataset=ds, data_collator=collator)
@@ -162,7 +162,11 @@ class Speakers(torch.nn.Module):
 
 @pytest.mark.parametrize(
     ("options", "key"),
-    [({"token_columns": ["turn_ids"]}, "turn_ids"), ({"rename": {"role_ids": "speakers"}}, "speakers")],
+    [
+        ({}, "role_ids"),
+        ({"model": None, "token_columns": ["turn_ids"]}, "turn_ids"),
+        ({"model": None, "rename": {"role_ids": "speakers"}}, "speakers"),
+    ],
 )
 def test_a_column_that_trainer_removes_gets_an_error_that_names_live(options, key, tmp_path):
     model, ds = Speakers(), rows(roles=True, turn_ids=True)
@@ -170,6 +174,17 @@ def test_a_column_that_trainer_removes_gets_an_error_that_names_live(options, ke
         trainer(model, ds, tmp_path, flat_targets=True, **options).train()
     trainer(model, hc.live(ds), tmp_path, flat_targets=True, **options).train()
     assert model.got[key].any()
+
+
+class Named(Speakers):
+    def forward(self, input_ids, attention_mask=None, role_ids=None, labels=None):
+        return super().forward(input_ids, role_ids=role_ids)
+
+
+def test_stored_rows_serve_a_model_of_ones_own_that_names_its_columns(tmp_path):
+    model = Named()
+    trainer(model, rows(roles=True, turn_ids=True), tmp_path, isolate="mask").train()
+    assert model.got["role_ids"].any()
 
 
 def test_trainer_setups_that_would_silently_go_wrong_are_refused(tmp_path):

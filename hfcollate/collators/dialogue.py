@@ -11,9 +11,8 @@ import numpy as np
 from hfcollate.collators import padding, plato
 from hfcollate.collators.base import Batch, Collator
 from hfcollate.collators.model_facts import ModelFacts
-from hfcollate.columns import NO_TARGET, NOT_MODEL_INPUTS
+from hfcollate.columns import DOCUMENT_COLUMNS, NO_TARGET, NOT_MODEL_INPUTS
 from hfcollate.ragged import count_up
-from hfcollate.row_view import RowView
 from hfcollate.rows import Rows
 from hfcollate.steps.dialogue_rows import generation_labels, ranking_labels, require_generation_labels, with_prefixes
 from hfcollate.training_loop import under_trainer
@@ -273,12 +272,14 @@ class DataCollatorForDialogue(Collator):
                 f"{self.name} must know whether the model shifts its labels: one that doesn't, as is usual with this "
                 "tokenizer, would learn to copy its input. Pass model=model."
             )
-        if not isinstance(features, list) or not features or isinstance(features[0], RowView):
+        row = features[0] if isinstance(features, list) and features else None
+        if not isinstance(row, dict) or row.keys() & set(DOCUMENT_COLUMNS):  # Trainer's filter would have taken those
             return
-        renamed = [name for name, new in (self.rename or {}).items() if new and name in _STORED]
-        for name in (*renamed, *self.token_columns):
-            if name not in features[0]:
-                raise ValueError(
-                    f"{self.name} is asked for {name!r}, and the rows have only {list(features[0])}. Trainer removes "
-                    "each column that the model's forward doesn't name: pass the dataset as live(ds)."
-                )
+        wanted = [*self.token_columns, *(name for name, new in (self.rename or {}).items() if new and name in _STORED)]
+        if self.model is not None and self.model.takes_any_keyword and not self._stock:
+            wanted += [name for name in _STORED if name not in self.model.inputs]
+        if missing := [name for name in dict.fromkeys(wanted) if name not in row]:
+            raise ValueError(
+                f"{self.name} would give the model {missing} if the rows had them, but Trainer removes each column "
+                "that the model's forward doesn't name. Pass the dataset as live(ds)."
+            )

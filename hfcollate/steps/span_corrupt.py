@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import numbers
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -77,7 +78,7 @@ class SpanCorrupt(TokenizerStep):
         (90, 21)
         """
         frame = len(self.tok.opening) + len(self.tok.closing)
-        noise, spans = self._budget(cutting.room_in(window, self.tok, self.name))
+        noise, spans = self._budget(cutting.room_in(operator.index(window), self.tok, self.name))
         if spans > len(self.sentinels):
             raise self._too_few(f"a window of {window:,} tokens", spans)
         return window - noise + spans, noise + spans + frame - len(self.tok.closing) + len(self._ending)
@@ -88,7 +89,7 @@ class SpanCorrupt(TokenizerStep):
         >>> SpanCorrupt(tokenizer, sentinels=range(60, 100)).window_length(90)
         100
         """
-        room = cutting.room_in(input_length, self.tok, self.name)
+        room = cutting.room_in(operator.index(input_length), self.tok, self.name)
 
         def kept(length: int) -> int:
             noise, spans = self._budget(length)
