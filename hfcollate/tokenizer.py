@@ -112,13 +112,17 @@ class TokenizerSnapshot:
 
         It is the user's own while that still matches, because a copy takes up to a second to load.
         """
+        return self.own_backend(split_special_tokens) or _load_backend(self.json, split_special_tokens)
+
+    def own_backend(self, split_special_tokens: bool = False) -> tokenizers.Tokenizer | None:
+        """The user's own backend, if it is in this process and still matches."""
         tok = self._original and self._original[0]()
         if tok is not None:
             own = tok.backend_tokenizer
             idle = own.truncation is None and own.padding is None
             if idle and own.encode_special_tokens == split_special_tokens and _settings(own) == self._original[1]:
                 return own
-        return _load_backend(self.json, split_special_tokens)
+        return None
 
     def wrapper(self) -> Any:
         """A private copy of the transformers tokenizer in `pickled`."""
