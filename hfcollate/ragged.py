@@ -18,7 +18,7 @@ MAX_LIST_VALUES = 2**31 - 1  # what the offsets of one Arrow `list` array can ad
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """Running totals from 0: one more than there are lengths."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, out=offsets[1:], dtype=np.int64)
     return offsets
 
 
@@ -149,8 +149,10 @@ class Ragged:
         return self._reduce(np.logical_or, np.bool_)
 
     def _reduce(self, operation: np.ufunc, dtype: Any) -> np.ndarray:
+        filled = self.ends > self.starts
+        if len(self) and filled.all():
+            return operation.reduceat(self.values, self.starts, dtype=dtype)
         results = np.zeros(len(self), dtype)
-        filled = self.lengths > 0
         results[filled] = operation.reduceat(self.values, self.starts[filled], dtype=dtype)
         return results
 
@@ -166,7 +168,8 @@ class Ragged:
         return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
 
     def take(self, rows: np.ndarray) -> Ragged:
-        return Layout.of((self.starts[rows], self.lengths[rows])).gather(self.values)
+        lengths = self.ends[rows] - self.starts[rows]
+        return Layout(self.starts[rows], lengths, offsets_of(lengths)).gather(self.values)
 
     def keep(self, wanted: np.ndarray) -> Ragged:
         """The same rows with only the values where the flat mask `wanted` is true."""
@@ -191,7 +194,7 @@ class Layout:
     @classmethod
     def of(cls, *parts: tuple[Any, Any]) -> Layout:
         """Each row is one range from each `(starts, lengths)` part in turn. A scalar serves every row."""
-        (rows,) = np.broadcast_shapes(*(np.shape(side) for part in parts for side in part))
+        rows = next(len(side) for part in parts for side in part if getattr(side, "ndim", 0))
         starts, lengths = np.empty((2, rows, len(parts)), np.int64)
         totals = np.zeros(rows, np.int64)
         for index, (start, length) in enumerate(parts):

@@ -10,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from hfcollate.ragged import is_list, offsets_of
-from hfcollate.row_format import empty_table, read_table
+from hfcollate.row_format import LIST_COLUMNS, empty_table, read_rows, read_table
 from hfcollate.rows import Rows
+from hfcollate.scattered import ScatteredLists
 
 BATCH_BYTES = 16 * 2**20  # part of the result: rows are joined and packed within a batch
 ROW_OVERHEAD = 32  # bytes; bounds the number of rows in a batch of empty ones
+SOURCE = "the dataset"
 
 
 class Reader:
@@ -36,25 +38,17 @@ class Reader:
         return len(self.ds)
 
     def rows(self, numbers: np.ndarray) -> Rows:
-        return read_table(self.table(numbers), numbers, "the dataset")
-
-    def table(self, numbers: np.ndarray) -> pa.Table:
+        """The rows at these places, each of which is within the dataset."""
         stored = numbers if self._mapping is None else self._mapping[numbers]
         if len(stored) == 0:
-            return empty_table(self._table.schema)
+            return read_table(empty_table(self._table.schema), numbers, SOURCE)
         if stored[-1] - stored[0] == len(stored) - 1 and (np.diff(stored) == 1).all():
-            return self._table.slice(int(stored[0]), len(stored))
-        batch_of = np.searchsorted(self._bounds, stored, side="right") - 1
+            return read_table(self._table.slice(int(stored[0]), len(stored)), numbers, SOURCE)
+        batch_of = self._bounds.searchsorted(stored, side="right") - 1
         within = stored - self._bounds[batch_of]
-        if len(stored) <= max(128, len(self._batches)):
-            places = zip(batch_of.tolist(), within.tolist(), strict=True)
-            return pa.Table.from_batches([self._batches[batch].slice(row, 1) for batch, row in places])
-        order = np.argsort(batch_of, kind="stable")
-        groups = np.split(order, np.flatnonzero(np.diff(batch_of[order])) + 1)
-        parts = [self._batches[batch_of[group[0]]].take(within[group]) for group in groups]
-        restore = np.empty_like(order)
-        restore[order] = np.arange(len(order))
-        return pa.Table.from_batches(parts).take(restore)
+        lists, rest = self._by_kind
+        found = _take(rest, batch_of, within) if rest else {}
+        return read_rows(found | {name: lists[name].take(batch_of, within) for name in lists}, numbers, SOURCE)
 
     def batch_bounds(self, budget: int) -> np.ndarray:
         """Row numbers that part the dataset into batches of about `budget` bytes, however it is stored."""
@@ -82,6 +76,22 @@ class Reader:
         return [batch for batch in self._table.to_batches() if len(batch)]
 
     @functools.cached_property
+    def _by_kind(self) -> tuple[dict[str, ScatteredLists], list[pa.RecordBatch]]:
+        """The lists that the row format knows, and batches of the other columns if there are any."""
+        chunks = {name: [batch[name] for batch in self._batches] for name in self.names if name in LIST_COLUMNS}
+        rest = list(self.names)
+        if "attention_mask" in chunks and pa.types.is_struct(chunks["attention_mask"][0].type):
+            masks = chunks.pop("attention_mask")
+            fields = dict(zip(masks[0].type.names, zip(*(mask.flatten() for mask in masks), strict=True), strict=True))
+            if not all(ScatteredLists.of(field) for field in fields.values()):
+                return {}, self._batches
+            rest.remove("attention_mask")
+            chunks |= {name: list(field) for name, field in fields.items()}
+        lists = {name: found for name, parts in chunks.items() if (found := ScatteredLists.of(parts))}
+        rest = [name for name in rest if name not in lists]
+        return lists, [batch.select(rest) for batch in self._batches if rest]
+
+    @functools.cached_property
     def _bounds(self) -> np.ndarray:
         return offsets_of(np.array([len(batch) for batch in self._batches]))
 
@@ -89,6 +99,22 @@ class Reader:
     def _mapping(self) -> np.ndarray | None:
         indices = self.ds._indices
         return None if indices is None else np.asarray(indices.column(0).to_numpy()).view(np.int64)
+
+
+def _take(batches: list[pa.RecordBatch], batch_of: np.ndarray, within: np.ndarray) -> dict[str, pa.ChunkedArray]:
+    if len(batches) == 1:
+        table = batches[0].take(within)
+    elif len(within) <= max(128, len(batches)):
+        places = zip(batch_of.tolist(), within.tolist(), strict=True)
+        table = pa.Table.from_batches([batches[batch].slice(row, 1) for batch, row in places])
+    else:
+        order = np.argsort(batch_of, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(batch_of[order])) + 1)
+        restore = np.empty_like(order)
+        restore[order] = np.arange(len(order))
+        table = pa.Table.from_batches([batches[batch_of[group[0]]].take(within[group]) for group in groups])
+        table = table.take(restore)
+    return dict(zip(table.column_names, table.columns, strict=True))
 
 
 def row_sizes(batch: pa.RecordBatch) -> np.ndarray:

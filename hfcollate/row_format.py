@@ -13,6 +13,8 @@ from hfcollate.columns import DOCUMENT_COLUMNS, FILLS, ID_COLUMNS, LABEL_COLUMNS
 from hfcollate.ragged import Ragged, one_chunk
 from hfcollate.rows import Rows
 
+LIST_COLUMNS = frozenset({*FILLS, *DOCUMENT_COLUMNS, "attention_mask"})
+
 
 def empty_table(schema: pa.Schema) -> pa.Table:
     """`Schema.empty_table` fails on a nested extension type, such as the `Json` feature of chats with tools."""
@@ -32,8 +34,9 @@ def read_rows(stored: Mapping[str, Column], numbers: np.ndarray, source: str = "
         stored |= boundaries
     mask = None
     for name, column in stored.items():
-        known = name in FILLS or name in DOCUMENT_COLUMNS or name == "attention_mask"
-        ragged = _read_list_column(rows, name, column) if known and columns.holds_lists(column) else None
+        ragged = column if isinstance(column, Ragged) else None
+        if ragged is None and name in LIST_COLUMNS and columns.holds_lists(column):
+            ragged = _read_list_column(rows, name, column)
         if ragged is None:
             rows.other[name] = column
         elif name == "attention_mask":

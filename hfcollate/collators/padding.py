@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from hfcollate.jit import frozen, kernel
 from hfcollate.ragged import Layout, Ragged, offsets_of
 from hfcollate.rows import Rows
+
+_USUAL = tuple(map(np.dtype, (np.uint16, np.int32, np.int64)))  # others are cast first, to spare a compilation
 
 
 def real_tokens(lengths: np.ndarray, width: int, left: bool) -> np.ndarray:
@@ -24,14 +28,26 @@ def pad(column: Ragged, width: int, fill: Any, left: bool) -> np.ndarray:
     [[5, 6, 7], [9, -100, -100]]
     """
     values = column.values
-    dtype = np.float32 if values.dtype.kind == "f" else np.int64
-    shape = (len(column), width, *values.shape[1:])
-    if len(values) == len(column) * width:
-        return values.astype(dtype).reshape(shape)
-    gaps = width - column.lengths
-    parts = [(column.starts, column.lengths), (len(values), gaps)]
-    layout = Layout.of(*(parts[::-1] if left else parts))
-    return layout.gather(values.astype(dtype, copy=False), np.full(width, fill, dtype)).values.reshape(shape)
+    out = np.empty((len(column), width, *values.shape[1:]), np.float32 if values.dtype.kind == "f" else np.int64)
+    if values.dtype not in _USUAL:
+        values = values.astype(out.dtype)
+    offsets = column.offsets if values.ndim == 1 else column.offsets * math.prod(values.shape[1:])
+    _pad(frozen(values).reshape(-1), frozen(offsets), out.dtype.type(fill), left, out.reshape(len(out), -1))
+    return out
+
+
+@kernel
+def _pad(values: np.ndarray, offsets: np.ndarray, fill: Any, left: bool, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        tokens = values[offsets[row] : offsets[row + 1]]
+        gap = out.shape[1] - len(tokens)
+        if gap < 0:
+            raise IndexError("a row is longer than the width")
+        real, rest = (out[row, gap:], out[row, :gap]) if left else (out[row, : len(tokens)], out[row, len(tokens) :])
+        for place in range(len(tokens)):
+            real[place] = tokens[place]
+        for place in range(gap):
+            rest[place] = fill
 
 
 def keep_heads(rows: Rows, limits: Any, closing: tuple[int, ...] = ()) -> Rows:
