@@ -219,6 +219,12 @@ def test_what_the_generation_prompt_supplies_is_no_target():
     assert label(smollm2("smollm3"), [system("Be brief. /no_think"), *BASE]) == ["4" + END]
 
 
+def test_the_next_roles_token_ends_an_answer_where_the_template_has_no_other():
+    tok = with_template(small_tokenizer(), "glm5_3")
+    assert label(tok, BASE) == ["</think>4"]
+    assert label(tok, [*BASE, user("")]) == ["</think>4<|user|>"]
+
+
 def test_results_stored_inside_the_assistants_message_are_no_targets():
     answer = assistant("SAID", tool_calls=[call("add", {})], tool_responses=[{"name": "add", "response": {"sum": 17}}])
     found = label(with_template(small_tokenizer(), "gemma4"), [user("x"), answer])

@@ -68,6 +68,7 @@ REASONED = [
     PLAIN[2],
     assistant("SAID-2", reasoning="IDEA-2"),
 ]
+HALF_THINKING = [PLAIN[0], assistant("IDEA-1</think>SAID-1"), PLAIN[2], assistant("\n\n<think></think>SAID-2")]
 ECHOED = [user("SAID-1 USER-1"), assistant("SAID-1"), user("USER-2 SAID-2"), assistant("SAID-2")]
 TOOLS = [tool("add", "first")]
 CALLING = [
@@ -114,7 +115,7 @@ def test_a_template_that_cannot_show_plain_text_is_refused_when_the_step_is_made
 @pytest.mark.parametrize("name", FOR_TEXT)
 def test_targets_are_each_answer_and_its_stop_token(name):
     tok, step = labelling(name)
-    chats = [PLAIN, SPACED, THINKING, REASONED, ECHOED]
+    chats = [PLAIN, SPACED, THINKING, HALF_THINKING, REASONED, ECHOED]
     rows, _ = run(step, messages=chats)
     for chat, row in zip(chats, rows, strict=True):
         assert row["input_ids"] == own_ids(tok, chat)

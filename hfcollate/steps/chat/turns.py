@@ -113,6 +113,7 @@ class Turns:
         prompted = self._try(before, prompt=True)
         prompts = [_last_gap(prompted)] if BEFORE in prompted else []
         anchor = self.shared(*prompts, *written, *self._gaps_before(before, *others))
+        anchor = anchor.partition("<think>")[0]  # some templates leave that to an answer with tags of its own
         if not prompts or (prompted == self._try(before) and prompts[0].strip() != written[0].strip()):
             return Opening(anchor, tuple(written))  # no generation prompt says where the model takes over
         # What continues the generation prompt is the model's to write. What departs from it can't be.
