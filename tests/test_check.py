@@ -106,7 +106,7 @@ def test_labels_copied_from_padded_ids(pad, columns):
 
 def test_padding_in_an_encoder_decoders_labels():
     model, tok = tiny_model("T5ForConditionalGeneration", decoder_start_token_id=1), padded_tokenizer("P")
-    answers = [ids[::-1][1:] + [0] for ids in ROWS["input_ids"]]
+    answers = [[*ids[::-1][1:], 0] for ids in ROWS["input_ids"]]
     collator = hf.DataCollatorForSeq2Seq(tok)
     assert codes(model, ROWS.add_column("labels", answers), collator, tok) == []
     padded = tok.pad({"input_ids": answers})["input_ids"]
@@ -123,6 +123,11 @@ def test_rows_whose_answers_were_cut_off():
     rows = ROWS.map(lambda row, n: {"labels": [t if n % 4 else -100 for t in row["input_ids"]]}, with_indices=True)
     (finding,) = hc.check(trainer_for(tiny_model("gpt2"), rows, hf.DataCollatorForSeq2Seq(TOK))).findings
     assert finding.code == "no_target" and finding.message.startswith("8 of 32 rows")
+
+
+def test_the_stock_collator_leaves_short_rows_unmasked():
+    rows = Dataset.from_dict({"input_ids": [[4, 11, 12, 13, 5]] * 32})
+    assert codes(tiny_model("bert"), rows, hf.DataCollatorForLanguageModeling(BERT), BERT) == ["no_target"]
 
 
 def test_the_stock_collator_overwrites_a_prompts_labels():
@@ -247,6 +252,31 @@ def test_masked_rows_under_a_causal_collator_or_model_and_plain_rows_under_an_en
         "wrong_objective"
     ]
     assert codes(tiny_model("bert"), FRAMED, plain, BERT) == ["wrong_objective"]
+
+
+def test_answers_as_the_labels_of_a_causal_model():
+    rows = ROWS.map(lambda row: {"labels": row["input_ids"][::-1]})
+    assert codes(tiny_model("gpt2"), rows, hf.DataCollatorForSeq2Seq(TOK)) == ["wrong_objective"]
+
+
+def test_a_collator_that_knows_nothing_of_us_and_a_model_of_the_users_own():
+    class Bigram(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(100, 100)
+
+        def forward(self, input_ids, labels):
+            logits = self.table(input_ids)
+            return {"loss": torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:]), "logits": logits}
+
+    def collator(shift, rows):
+        ids = torch.tensor([row["input_ids"][-9:] for row in rows])
+        return {"input_ids": ids[:, : 9 - shift], "labels": ids[:, shift:]}
+
+    assert codes(Bigram(), ROWS, functools.partial(collator, 0)) == []
+    assert codes(Bigram(), ROWS, functools.partial(collator, 1)) == ["shifted_twice"]
+    report = hc.check(trainer_for(Bigram(), ROWS, functools.partial(collator, 1)))
+    assert report.codes == ["shifted_twice"] and "tokenizer" in report.skipped[0]
 
 
 def test_bigbird_about_to_fall_and_fallen():

@@ -5,7 +5,7 @@ import torch
 from datasets import Dataset, DatasetDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import load_tokenizer, paragraphs, plain_tokenizer
+from support import fresh_tokenizer, load_tokenizer, paragraphs, plain_tokenizer
 from tiny_models import tiny_model
 
 import hfcollate as hc
@@ -81,8 +81,6 @@ def test_bits_per_byte_counts_the_bytes_of_the_scored_tokens():
 
 
 def test_a_tokenizer_with_bos_opens_each_window_so_every_token_is_scored():
-    from support import fresh_tokenizer
-
     tok, line = fresh_tokenizer("gpt2", add_bos_token=True), "The old mill turns by the river all day"
     model = tiny_model("gpt2", vocab_size=len(tok))
     found = hc.perplexity(model, tok, line, length=4)

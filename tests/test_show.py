@@ -8,13 +8,14 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 from check_support import causal_rows, padded_tokenizer, trainer_for
 from datasets import Dataset, DatasetDict, IterableDataset
 from hypothesis import given
 from hypothesis import strategies as st
-from support import load_tokenizer, plain_tokenizer
+from support import fresh_tokenizer, load_tokenizer, plain_tokenizer
 from tiny_models import tiny_model
 
 import hfcollate as hc
@@ -188,8 +189,6 @@ def test_byte_level_tokens_spell_what_the_tokenizer_decodes(name, text):
 
 
 def test_byte_fallback_tokens_join_into_their_character():
-    import tokenizers
-
     pieces = ["a", "▁", *(f"<0x{byte:02X}>" for byte in "é".encode())]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
     backend.decoder = tokenizers.decoders.Sequence(
@@ -198,7 +197,7 @@ def test_byte_fallback_tokens_join_into_their_character():
     assert lines([0, 2, 3, 1, 2], hf.PreTrainedTokenizerFast(tokenizer_object=backend)) == ["aé·⟨C3⟩"]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "xlmr", "google-bert/bert-base-multilingual-cased"])
+@pytest.mark.parametrize("name", ["gpt2", "xlmr"])
 @pytest.mark.parametrize(
     ("text", "direction"), [("naïve unaffable mills", "ltr"), ("مرحبا بالعالم", "rtl"), ("नमस्ते दुनिया", "ltr")]
 )
@@ -210,6 +209,10 @@ def test_text_reads_as_it_was_written(name, text, direction):
         == text
     )
     assert [attributes["dir"] for _, attributes in page.tags if attributes.get("class") == "line"] == [direction]
+
+
+def test_word_pieces_join_into_their_words():
+    assert lines("unaffable mills, too", load_tokenizer("bert")) == ["[CLS] unaffable mills, too[SEP]"]
 
 
 def test_a_characters_tokens_are_one_cell_unless_their_roles_differ():
@@ -228,8 +231,6 @@ def test_whitespace_and_control_characters_are_visible():
 
 
 def test_markup_in_text_tokens_and_labels_stays_text():
-    from support import fresh_tokenizer
-
     tok, markup = fresh_tokenizer("bert"), '"><script src=x></script><img src=y>'
     tok.add_tokens([markup])
     token = tok.convert_tokens_to_ids(markup)

@@ -5,13 +5,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from datasets import Dataset, DatasetDict, IterableDataset
+from datasets import Dataset, DatasetDict, IterableDataset, concatenate_datasets
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import load_tokenizer, paragraphs, plain_tokenizer
 
 import hfcollate as hc
 from hfcollate import applying
+from hfcollate.explore.lengths import Lengths
 
 TOK = plain_tokenizer()
 
@@ -35,6 +36,7 @@ def test_each_steps_counts_are_those_of_apply(name, monkeypatch):
     tok, ds = load_tokenizer(name), Dataset.from_dict({"text": [*paragraphs()[:60], "", None]})
     steps = hc.Tokenize(tok, max_length=90), hc.Window(tok, 40, overlap=8, score_overlap=False), hc.Pack(tok, 64)
     found = hc.stats(ds, *steps)
+    assert hc.stats(ds.to_iterable_dataset(), hc.fuse(*steps)) == found
     before = 62, 0
     for count, step in enumerate(found.steps, 1):
         made = hc.apply(ds, *steps[:count])[:]
@@ -77,8 +79,6 @@ def test_the_table_of_padding_foretells_window_and_pack(name):
 
 @given(st.lists(st.integers(0, 50) | st.integers(0, 10**7), min_size=1, max_size=30))
 def test_the_plot_holds_each_row_in_the_bar_that_names_its_length(values):
-    from hfcollate.explore.lengths import Lengths
-
     lengths = Lengths()
     lengths.add(np.array(values))
     bins = lengths.bins()
@@ -98,8 +98,6 @@ def test_memory_does_not_grow_with_the_dataset(monkeypatch):
     monkeypatch.setattr(applying, "BATCH_BYTES", 2**17)
     part, peaks = rows_of(range(100, 300)), []
     for copies in (1, 2, 20):
-        from datasets import concatenate_datasets
-
         ds = concatenate_datasets([part] * copies)
         tracemalloc.start()
         assert hc.stats(ds, hc.Pack(TOK, 256)).tokens == copies * sum(range(100, 300))

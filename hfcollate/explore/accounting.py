@@ -19,6 +19,7 @@ from hfcollate.options import MAX_LENGTH
 from hfcollate.ragged import Ragged
 from hfcollate.rows import Rows
 from hfcollate.steps.base import Context, Step, require_steps
+from hfcollate.steps.fused import Fused
 from hfcollate.tally import Dropped, Tally
 
 STREAM_LIMIT = 10_000  # rows, since a stream may never end
@@ -154,6 +155,7 @@ def stats(
     epoch = None
     if is_live(ds):
         ds, steps, epoch = ds.ds, (*ds.steps, *steps), ds.epoch
+    steps = tuple(part for step in steps for part in (step.steps if isinstance(step, Fused) else (step,)))
     streamed = isinstance(ds, datasets.IterableDataset)
     limit = limit or (STREAM_LIMIT if streamed else None)
     frame = next((len(step.tok.opening + step.tok.closing) for step in steps if hasattr(step, "tok")), 0)

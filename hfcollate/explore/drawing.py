@@ -24,10 +24,10 @@ _TOKEN_STYLE = """
 .hfc ins.t{background:#2fa05a2b;text-decoration:underline 2px #2fa05a;text-underline-offset:4px;
  text-decoration-skip-ink:none}
 .hfc ins.t.o{background:#2fa05a59}
-.hfc mark.t{background:#f0962140;font-weight:600;outline:1px solid #d98514;outline-offset:-1px}
+.hfc mark.t,.hfc mark.t.o{background:#f0962140;font-weight:600;outline:1px solid #d98514;outline-offset:-1px}
 .hfc .t:hover{outline:2px solid currentColor}
 .hfc .t bdi{font-family:monospace;font-size:12px}
-.hfc rt{font-size:12px;text-align:center}
+.hfc rt{font-size:12px;padding-bottom:3px;text-align:center}
 .hfc .pad,.hfc .gap,.hfc .mark{font-size:12px;padding:1px .45em;margin:0 .3em;white-space:nowrap}
 .hfc .pad{border:1px dashed #888;background:repeating-linear-gradient(135deg,#8883 0 3px,#0000 3px 7px)}
 .hfc b.pad{border:2px solid #e5484d}

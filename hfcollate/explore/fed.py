@@ -6,6 +6,7 @@ A batch doesn't say what its labels mean, nor always where its padding is, so bo
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +43,7 @@ class FedRow:
     def documents(self) -> list[tuple[int, int]]:
         """The first column of each document, and the one after its last."""
         bounds = [*self.starts.tolist(), len(self.real) - int(self.real[::-1].argmax())] if len(self.starts) else []
-        return list(zip(bounds, bounds[1:], strict=False))
+        return list(itertools.pairwise(bounds))
 
     def targets(self, kind: str) -> np.ndarray:
         """In each column, the label that says what stands there."""
@@ -187,26 +188,28 @@ def unpadded(ids: np.ndarray, special: SpecialIds, begins: np.ndarray | None = N
 
 
 def label_kind(rows: Sequence[FedRow], special: SpecialIds) -> str:
-    """ "aligned" with the ids, "shifted" by one, the originals of "masked" tokens, "tags", "decoder" or "none"."""
+    """Whether labels are "aligned" with the ids, "shifted", of "masked" tokens, "tags", a "decoder"'s or "none"."""
     pairs = [(row, row.labels) for row in rows if row.labels is not None]
     if not pairs:
         return "none"
     if any(len(labels) != len(row.ids) or "decoder_input_ids" in row.source for row, labels in pairs):
         return "decoder"
-    same = following = masked = count = largest = 0
+    same = following = followed = masked = count = largest = 0
     opens_with_target = True
     for row, labels in pairs:
         places = np.flatnonzero((labels != NO_TARGET) & row.real)
-        found, inner = labels[places], places[places < len(labels) - 1]
+        continues = np.append(row.real[1:], False)
+        continues[row.starts - 1] = False
+        found, inner = labels[places], places[continues[places]]
         same += int((found == row.ids[places]).sum())
-        following += int((labels[inner] == row.ids[inner + 1]).sum()) + (len(places) - len(inner)) * (len(inner) > 0)
+        following, followed = following + int((labels[inner] == row.ids[inner + 1]).sum()), followed + len(inner)
         masked += int(((row.ids[places] == special.mask) & (found != special.mask)).sum())
         count, largest = count + len(places), max(largest, int(found.max(initial=0)))
         opens_with_target &= bool(len(labels) and labels[0] != NO_TARGET)
-    if same == count:
-        return "aligned"
-    if following > same and following >= count - sum(len(row.starts) for row, _ in pairs) and not masked:
+    if following > max(same, 0.9 * followed):
         return "shifted"
+    if same >= 0.9 * count and not masked:
+        return "aligned"
     if masked or same > count / 2:
         return "masked"
     if largest < min(_MOST_TAGS, special.size // 8):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -99,7 +100,7 @@ class Feed:
 
 def _own_containers(value: Any) -> Any:
     """Copies of nested dicts and lists, round the same objects."""
-    if isinstance(value, dict):
+    if isinstance(value, (dict, UserDict)):
         twin = copy.copy(value)
         for key, item in value.items():
             twin[key] = _own_containers(item)

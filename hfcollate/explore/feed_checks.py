@@ -49,7 +49,7 @@ def _changes_batch(feed: Feed, rows: list[Any], kept: list[str], name: str) -> b
                 batches.append(feed.collate_unfiltered([{key: row[key] for key in names} for row in rows]))
         except Exception:  # the collator can't take this column, so it doesn't need it
             return False
-    return not _same(*batches, keys=batches[0].keys())
+    return not _same(batches[0], batches[1], batches[0].keys())
 
 
 def _same(first: Mapping[str, Any], second: Mapping[str, Any], keys: Any = _DRAWN_KEYS) -> bool:

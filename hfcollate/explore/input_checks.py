@@ -22,7 +22,7 @@ def tables(sample: Sample) -> Iterator[Finding]:
     if not rows:
         return
     ids = [row.ids for row in rows]
-    if sample.kind != "tags" and not facts.is_encoder_decoder:
+    if sample.kind not in ("tags", "none") and not facts.is_encoder_decoder:
         ids += [row.labels[row.labels != NO_TARGET] for row in rows if row.labels is not None]
     found, size = np.concatenate(ids), _embedded_ids(sample)
     if size and len(found) and not 0 <= found.min() <= found.max() < size:
@@ -75,7 +75,7 @@ def sparse_attention(sample: Sample, evaluation: list[Feed]) -> Iterator[Finding
             f'Call set_attention_type("block_sparse") on its base model. {remedy}',
         )
         return
-    widths = [len(batch.rows[0].ids) for batch in sample.batches]
+    widths: list[float] = [len(batch.rows[0].ids) for batch in sample.batches]
     widths += [_width(sample, feed, rows) for feed in evaluation for rows in feed.rows()]
     alone = [_width(sample, sample.feed, [row]) for batch in sample.batches for row in batch.features]
     # Any batch whose rows all are short will do it, and an epoch's last may be small.

@@ -35,6 +35,13 @@ def objective(sample: Sample) -> Iterator[Finding]:
             "corrupted context.",
             f"Leave out the masking (mlm=False in the stock collator) and use {_CAUSAL}, or train an encoder.",
         )
+    elif facts.causal and sample.kind == "decoder":
+        yield Finding(
+            "wrong_objective",
+            f"The labels are another text than the ids, as for an encoder-decoder, and {facts.name} only continues "
+            "what it is fed.",
+            "Put prompt and answer in one row: TokenizeCompletion(tokenizer, prompt, completion).",
+        )
     elif facts.causal is False and sample.kind == "aligned" and not sample.predicts_next and _count(sample):
         yield Finding(
             "wrong_objective",
@@ -133,18 +140,22 @@ def rows_without_target(sample: Sample) -> Iterator[Finding]:
     if sample.kind == "none" or any(key in sample.keys for key in _ROW_LABELS):  # then a row has another loss
         return
     empty = [[not (sample.targets(row) != NO_TARGET).any() for row in batch.rows] for batch in sample.batches]
-    if count := sum(map(sum, empty)):
-        whole = " A whole batch has none, which makes its loss NaN or 0." * any(map(all, empty))
+    count, whole = sum(map(sum, empty)), " A whole batch has none, so its loss is NaN or 0." * any(map(all, empty))
+    by_chance = len(sample.rows) / 10 if sample.kind == "masked" else 0  # the next epoch gives those rows a target
+    if count > by_chance or whole:
         yield Finding(
             "no_target",
             f"{count} of {some(len(sample.rows), 'row')} have no target, and teach nothing.{whole}",
             "Mask(tokenizer) gives even a short row a target."
             if sample.kind == "masked"
-            else "If truncation cut off their answers, raise the length; otherwise drop them. stats(ds) counts targets.",
+            else "If truncation cut off their answers, raise the length. Otherwise drop them.",
         )
 
 
 def double_bos(sample: Sample) -> Iterator[Finding]:
+    first = sample.stored[0][0]
+    if isinstance(first, Mapping) and "input_ids" in first and read_row(first, sample.special).prefixes is not None:
+        return  # a dialogue without context has its two parts' BOS side by side
     heads = [row.ids[start : min(start + 2, stop)] for row in sample.rows for start, stop in row.documents]
     if doubled := sum(head.tolist() == [sample.special.bos] * 2 for head in heads):
         yield Finding(

@@ -153,7 +153,7 @@ def isolation(prober: Prober) -> Iterator[Finding]:
 
 
 def _packed_rows(sample: Sample) -> Iterator[tuple[SampledBatch, int, FedRow, int]]:
-    """Rows of several documents, with the column where the last starts; the stored row may know what a batch doesn't."""
+    """Rows of several documents, and where the last starts. The stored row may know what its batch doesn't."""
     for batch, stored in zip(sample.batches, sample.stored, strict=False):
         if not torch.is_tensor(batch.inputs.get("input_ids")):
             continue

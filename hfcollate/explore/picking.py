@@ -21,7 +21,7 @@ from hfcollate.ragged import is_list
 
 @dataclass(frozen=True)
 class Picked:
-    rows: list[tuple[int, Mapping[str, Any]]]  # each with its number
+    rows: Sequence[tuple[int, Mapping[str, Any]]]  # each with its number
     total: int | None
     batch: Mapping[str, Any] | None = None  # if the rows were collated
 

@@ -36,6 +36,8 @@ class Sample:
         self.stored = feed.rows(stored=True) if feed.lost_columns else [batch.features for batch in self.batches]
         self.rows = [row for batch in self.batches for row in batch.rows]
         self.kind = "masked" if "enc_labels" in self.keys else label_kind(self.rows, special)
+        if self.facts.packing.pooled:  # its labels belong to the row, even if each has several
+            self.kind = "none"
 
     @property
     def keys(self) -> Any:

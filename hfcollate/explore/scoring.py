@@ -146,13 +146,14 @@ def _documents(rows: Rows, facts: ModelFacts) -> Rows:
             "Pass the text, or rows whose labels are their ids or -100."
         )
     if facts.vocab_size and ids.values.max(initial=0) >= facts.vocab_size:
+        largest = int(ids.values.argmax())
         raise ValueError(
-            f"perplexity found the id {ids.values.max()} in {rows.name_row(ids.row_of(ids.values.argmax()))}, and "
+            f"perplexity found the id {ids.values.max()} in {rows.name_row(ids.row_of(largest))}, and "
             f"{facts.name} has {facts.vocab_size:,} ids. Pass the model's own tokenizer."
         )
     lengths = rows.document_lengths()
     offsets = offsets_of(lengths.values)
-    tokens = {
+    tokens: dict[str, Ragged] = {
         name: Ragged(rows.tokens[name].values, offsets) for name in ("input_ids", "labels") if name in rows.tokens
     }
     return Rows(tokens, {}, {}, np.repeat(rows.numbers, lengths.lengths), rows.source)
