@@ -10,8 +10,9 @@ import time
 import warnings
 
 import datasets
+import pyarrow.parquet as pq
 import transformers
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import hfcollate as hc
 from hfcollate import engines
@@ -37,8 +38,6 @@ def on_disk(ds):
 
 
 def load_corpus(path, copies=1):
-    import pyarrow.parquet as pq
-
     return datasets.concatenate_datasets([datasets.Dataset(pq.read_table(path, columns=["text"]))] * copies)
 
 
@@ -62,8 +61,12 @@ def first_run(work, ds, repeats=3, measure=len):
 
 
 def per_batch(ds, collator, batch_size, budget=1.0):
-    """The median time of a shuffled batch through a `DataLoader`, over about `budget` seconds."""
-    loader = DataLoader(ds, batch_size=batch_size, shuffle=True, drop_last=True, collate_fn=collator)
+    """The median time of a shuffled batch through a `DataLoader`, over about `budget` seconds.
+
+    A stream isn't shuffled, and gets the mean, as it does the work for many batches at once.
+    """
+    is_stream = isinstance(ds, IterableDataset)
+    loader = DataLoader(ds, batch_size=batch_size, shuffle=not is_stream, drop_last=True, collate_fn=collator)
     next(iter(loader))
     times, deadline = [], time.perf_counter() + budget
     while time.perf_counter() < deadline or len(times) < 3:
@@ -74,7 +77,7 @@ def per_batch(ds, collator, batch_size, budget=1.0):
             before = now
             if now > deadline and len(times) >= 3:
                 break
-    return statistics.median(times)
+    return statistics.mean(times) if is_stream else statistics.median(times)
 
 
 def duration(value):

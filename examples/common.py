@@ -1,6 +1,8 @@
 """What the examples share: their options, their text, and a short run of `Trainer`."""
 
 import argparse
+import csv
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -25,16 +27,19 @@ def load_file(path, column="text"):
     table = {"converters": {column: str}, "na_filter": False, "encoding": "utf-8-sig"}
     builder, options = {
         ".csv": ("csv", table),
-        ".tsv": ("csv", table | {"sep": "\t"}),
+        ".tsv": ("csv", table | {"sep": "\t", "quoting": csv.QUOTE_NONE}),
         ".json": ("json", {}),
         ".jsonl": ("json", {}),
         ".ndjson": ("json", {}),
         ".parquet": ("parquet", {}),
-    }.get(Path(path).suffix.lower(), ("text", {"encoding": "utf-8-sig"}))
+    }.get(Path(re.sub(r"\.(gz|bz2|xz|zst|zip)$", "", str(path).lower())).suffix, ("text", {"encoding": "utf-8-sig"}))
     try:
-        return datasets.load_dataset(builder, data_files=str(path), split="train", **options)
+        rows = datasets.load_dataset(builder, data_files=str(path), split="train", **options)
     except (datasets.exceptions.DatasetGenerationError, FileNotFoundError, ValueError) as error:
         sys.exit(f"Can't read {path} as UTF-8 {builder}: {error.__cause__ or error}")
+    if builder == "csv" and "__index_level_0__" in rows.column_names:  # pandas took the extra cells for an index
+        sys.exit(f"The rows of {path} have more cells than its header. Put cells that hold a comma in double quotes.")
+    return rows
 
 
 def load_text(args):

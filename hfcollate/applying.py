@@ -39,12 +39,16 @@ def apply(ds: Any, *steps: Step, num_proc: int | None = None) -> Any:
     """
     require_steps(steps, "apply")
     if isinstance(ds, (datasets.DatasetDict, datasets.IterableDatasetDict)):
-        return type(ds)({split: apply(part, *steps, num_proc=num_proc) for split, part in ds.items()})
+        return type(ds)({split: _apply(part, steps, num_proc, f"the split {split!r}") for split, part in ds.items()})
+    return _apply(ds, steps, num_proc, "the dataset")
+
+
+def _apply(ds: Any, steps: Sequence[Step], num_proc: int | None, name: str) -> Any:
     require_dataset(ds, "apply")
     if isinstance(ds, datasets.IterableDataset):
         return apply_to_stream(ds, steps, BATCH_BYTES)
 
-    reader = Reader(ds)
+    reader = Reader(ds, source=name)
     features = features_after(steps, ds.features)
     if len(ds) == 0:
         return datasets.Dataset(empty_table(features.arrow_schema), split=ds.split)
@@ -68,9 +72,11 @@ def apply(ds: Any, *steps: Step, num_proc: int | None = None) -> Any:
         files = sorted(counts.glob("*.json"), key=lambda file: int(file.stem))
         tally = Tally(Dropped(*entry) for file in files for entry in json.loads(file.read_text()))
     if len(result) == 0:
-        raise ValueError(f"Nothing is left of the {len(ds):,} rows. {tally}. Check that the right column was read.")
+        raise ValueError(
+            f"Nothing is left of the {len(ds):,} rows of {name}. {tally}. Check that the right column was read."
+        )
     if tally:
-        logger.warning("%s (of %s rows in %s).", tally, f"{len(ds):,}", ds.split or "the dataset")
+        logger.warning("%s (of %s rows in %s).", tally, f"{len(ds):,}", name)
     result.set_format(ds.format["type"], **ds.format["format_kwargs"])
     result._fingerprint = fingerprint  # `map` and `set_format` derive one that depends on the caches' state
     return result

@@ -16,6 +16,7 @@ NO_TARGET = -100
 
 ID_COLUMNS = ("input_ids", "enc_input_ids", "dec_input_ids", "decoder_input_ids")
 LABEL_COLUMNS = ("labels", "enc_labels", "dec_labels", "shift_labels")
+CLASS_COLUMNS = ("label", "label_ids", "labels")  # where they hold one answer for the row
 TARGET_MASKS = ("completion_mask", "assistant_masks")  # TRL's and transformers' ways to say what labels say
 
 # The per-token columns that are known by name, with the value of a token that is inserted or is padding.
@@ -24,7 +25,7 @@ FILLS = (
     | dict.fromkeys(LABEL_COLUMNS, NO_TARGET)
     | dict.fromkeys(TARGET_MASKS, 0)
     | dict.fromkeys(("token_type_ids", "enc_token_type_ids", "position_ids", "role_ids", "turn_ids"), 0)
-    | dict.fromkeys(("offset_mapping", "context_representation", "global_attention_mask"), 0)
+    | dict.fromkeys(("offset_mapping", "context_representation", "global_attention_mask", "bbox"), 0)
     | {"decoder_attention_mask": 0, "word_ids": -1, "special_tokens_mask": 1}
 )
 

@@ -1,5 +1,6 @@
 """Checks for options, so that an impossible one fails when a step or collator is made."""
 
+import dataclasses
 import numbers
 from typing import Any
 
@@ -36,3 +37,10 @@ def as_names(owner: Any, name: str) -> None:
     """Store an option that names one column or several as a tuple."""
     value = getattr(owner, name)
     object.__setattr__(owner, name, (value,) if isinstance(value, str) else tuple(value))
+
+
+def require_flags(owner: Any) -> None:
+    """Each option that is declared `bool` must be one: eos="</s>" would otherwise just mean True."""
+    for option in dataclasses.fields(owner):
+        if option.type in ("bool", "bool | None"):
+            require_choice(owner, option.name, True, False, *([None] if option.type != "bool" else []))

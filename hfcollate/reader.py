@@ -16,23 +16,26 @@ from hfcollate.scattered import ScatteredLists
 
 BATCH_BYTES = 16 * 2**20  # part of the result: rows are joined and packed within a batch
 ROW_OVERHEAD = 32  # bytes; bounds the number of rows in a batch of empty ones
-SOURCE = "the dataset"
 
 
 class Reader:
     """Honours `shuffle`, `select` and `filter`, and never joins whole columns, whose offsets could overflow."""
 
-    def __init__(self, ds: Any, names: list[str] | None = None) -> None:
+    def __init__(self, ds: Any, names: list[str] | None = None, source: str = "the dataset") -> None:
         if ds.format["type"] == "custom":
             raise ValueError(
                 "This dataset has a transform from with_transform or set_transform, which would be skipped: rows "
                 "are read straight from Arrow. Run it with ds.map, or remove it with ds.with_format(None)."
             )
-        self.ds = ds
+        self.ds, self.source = ds, source
         self.names = ds.column_names if names is None else names
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, (self.ds, self.names)  # a mapped dataset pickles as its file names; its batches would not
+        return Reader, (
+            self.ds,
+            self.names,
+            self.source,
+        )  # a mapped dataset pickles as its file names; its batches would not
 
     def __len__(self) -> int:
         return len(self.ds)
@@ -41,14 +44,14 @@ class Reader:
         """The rows at these places, each of which is within the dataset."""
         stored = numbers if self._mapping is None else self._mapping[numbers]
         if len(stored) == 0:
-            return read_table(empty_table(self._table.schema), numbers, SOURCE)
+            return read_table(empty_table(self._table.schema), numbers, self.source)
         if stored[-1] - stored[0] == len(stored) - 1 and (np.diff(stored) == 1).all():
-            return read_table(self._table.slice(int(stored[0]), len(stored)), numbers, SOURCE)
+            return read_table(self._table.slice(int(stored[0]), len(stored)), numbers, self.source)
         batch_of = self._bounds.searchsorted(stored, side="right") - 1
         within = stored - self._bounds[batch_of]
         lists, rest = self._by_kind
         found = _take(rest, batch_of, within) if rest else {}
-        return read_rows(found | {name: lists[name].take(batch_of, within) for name in lists}, numbers, SOURCE)
+        return read_rows(found | {name: lists[name].take(batch_of, within) for name in lists}, numbers, self.source)
 
     def batch_bounds(self, budget: int) -> np.ndarray:
         """Row numbers that part the dataset into batches of about `budget` bytes, however it is stored."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from hfcollate import columns
 from hfcollate.columns import DOCUMENT_COLUMNS, FILLS, ID_COLUMNS, LABEL_COLUMNS, NO_TARGET, TARGET_MASKS, Column
-from hfcollate.ragged import Ragged, one_chunk
+from hfcollate.ragged import Layout, Ragged, one_chunk
 from hfcollate.rows import Rows
 
 LIST_COLUMNS = frozenset({*FILLS, *DOCUMENT_COLUMNS, "attention_mask"})
@@ -79,8 +80,9 @@ def _struct_fields(column: Column) -> dict[str, Column]:
         if not isinstance(column.type, pa.StructType):
             return {}
         return dict(zip(column.type.names, one_chunk(column).flatten(), strict=True))
-    if len(column) and isinstance(column[0], Mapping):
-        return {name: [row[name] for row in column] for name in column[0]}
+    first = None if isinstance(column, Ragged) else next((row for row in column if row is not None), None)
+    if isinstance(first, Mapping):
+        return {name: [row and row[name] for row in column] for name in first}
     return {}
 
 
@@ -125,6 +127,11 @@ def _remove_padding(rows: Rows, mask: Ragged) -> None:
             f"In {rows.name_row(mask.row_of(odd[0]))}, 'attention_mask' holds {mask.values[odd[0]]}, and only 0 "
             "and 1 are allowed. Give the lengths of packed documents in a 'seq_lengths' column."
         )
+    if "start_positions" in rows.other and (moved := np.flatnonzero(~real[mask.starts[mask.lengths > 0]])).size:
+        raise ValueError(
+            f"{rows.name_row(moved[0]).capitalize()} is padded on the left, and its 'start_positions' would be wrong "
+            "once that padding is removed. Tokenize without padding: the collator pads."
+        )
     rows.unpadded = mask.with_values(real)
     rows.tokens |= {
         name: column.keep(real)
@@ -135,11 +142,12 @@ def _remove_padding(rows: Rows, mask: Ragged) -> None:
 
 def _is_decoders(rows: Rows, name: str, real: np.ndarray) -> bool:
     """Whether a column that is as wide as the padded input holds a decoder's tokens, which its mask must not cut."""
-    if name != "labels":
-        return name.startswith("decoder_")
-    labels = rows.tokens[name].values
-    # Aligned labels hold one filler under all the padding: -100, the pad id, or a class such as "outside".
-    return len(np.unique(labels[~real])) > 1 and not np.array_equal(labels, rows.tokens["input_ids"].values)
+    if name != "labels" or any(column.startswith("decoder_") for column in rows.tokens):
+        return name == "labels" or name.startswith("decoder_")
+    labels, ids = rows.tokens[name].values, rows.tokens["input_ids"].values
+    # Aligned labels hold one filler under all the padding: -100, the pad id, or the class 0.
+    hidden = labels[~real]
+    return not any((hidden == filler).all() for filler in (NO_TARGET, ids[~real], 0))
 
 
 def _fold_target_masks(rows: Rows) -> None:
@@ -153,7 +161,18 @@ def _fold_target_masks(rows: Rows) -> None:
 
 def _check_lengths(rows: Rows) -> None:
     documents, tokens = rows.documents["seq_lengths"], rows.tokens["input_ids"].lengths
+    if (unpacked := (documents.lengths == 0) & (tokens > 0)).any():  # nulls, from rows joined to packed ones
+        layout = Layout.of(
+            (documents.starts, documents.lengths), (len(documents.values) + np.arange(len(rows)), unpacked)
+        )
+        documents = rows.documents["seq_lengths"] = layout.gather(documents.values, tokens)
     wrong: Any = documents.sums() != tokens
+    if "prefix_lengths" in rows.documents and (rows.documents["prefix_lengths"].lengths != documents.lengths).any():
+        row = np.flatnonzero(rows.documents["prefix_lengths"].lengths != documents.lengths)[0]
+        raise ValueError(
+            f"{rows.name_row(row).capitalize()} lacks the 'prefix_lengths' that dialogue rows have. Keep dialogue rows "
+            "in a dataset of their own."
+        )
     shortest = documents.values.min(initial=1)
     if shortest < 0:
         wrong |= documents.with_values(documents.values < 0).any_in_row()
@@ -165,3 +184,19 @@ def _check_lengths(rows: Rows) -> None:
         )
     if shortest == 0:
         rows.documents = {name: column.keep(documents.values > 0) for name, column in rows.documents.items()}
+
+
+def with_restarts_as_documents(rows: Rows) -> Rows:
+    """Rows that another tool packed by counting `position_ids` from 0 again at each document."""
+    positions = rows.tokens.get("position_ids")
+    if positions is None or rows.documents or "input_ids" not in rows.tokens:
+        return rows
+    if not np.array_equal(positions.offsets, rows.tokens["input_ids"].offsets):
+        return rows
+    starts = positions.values == 0
+    starts[positions.starts[positions.lengths > 0]] = True
+    counts = positions.with_values(starts).sums()
+    if counts.max(initial=0) <= 1 or not (starts[1:] | (np.diff(positions.values) == 1)).all():
+        return rows
+    lengths = np.diff(np.flatnonzero(starts), append=len(starts))
+    return replace(rows, documents={"seq_lengths": Ragged.from_lengths(lengths, counts)})

@@ -118,7 +118,13 @@ class Rows:
 
     def tokenized(self, consumed: Iterable[str | None], tokens: dict[str, Ragged], *traits: str) -> Rows:
         """New `tokens` in place of the `consumed` columns and of any earlier tokenization."""
-        stale = [*self.tokens, *self.documents] if "input_ids" in self.tokens else []
+        old = self.tokens.get("input_ids")
+        stale = [
+            name
+            for name, column in self.tokens.items()
+            if old is not None and np.array_equal(column.offsets, old.offsets)
+        ]
+        stale += self.documents
         rest = self.without(*consumed, *stale, *tokens)
         return replace(rest, tokens=tokens | rest.tokens, traits=frozenset(traits), unpadded=None)
 
@@ -126,7 +132,7 @@ class Rows:
         """Treat the user's own `token_columns` as per-token."""
         rows = self
         for name in names:
-            if name in rows.tokens:
+            if name in rows.tokens or (name in columns.CLASS_COLUMNS and "labels" in rows.tokens):
                 continue
             column = rows.column(name, user)
             try:
@@ -137,28 +143,47 @@ class Rows:
                 raise ValueError(f"{user} needs a list of numbers in token column {name!r}, but {error}.") from None
             if rows.unpadded is not None and np.array_equal(ragged.offsets, rows.unpadded.offsets):
                 ragged = ragged.keep(rows.unpadded.values)
+            if name in columns.CLASS_COLUMNS and ragged.values.dtype.kind != "f":
+                rows = rows.without(name).with_tokens(labels=ragged)
+                continue
             rows = rows.without(name).with_tokens(**{name: ragged})
+            if "input_ids" in rows.tokens:
+                rows._require_as_long_as_ids(name, user)
         return rows
 
     def require_aligned(self, user: str) -> None:
         """Every per-token column must be as long as `input_ids`."""
-        ids = self.ids(user)
+        self.ids(user)
         if "target" in self.traits:
             raise ValueError(f"{user} can't take encoder-decoder rows. Give Tokenize a max_length instead.")
-        for name, column in self.tokens.items():
-            if column.offsets is ids.offsets or np.array_equal(column.offsets, ids.offsets):
-                continue
-            row = np.flatnonzero(column.lengths != ids.lengths)[0]
+        for name in self.tokens:
+            self._require_as_long_as_ids(name, user)
+        for name in columns.CLASS_COLUMNS:
+            listed = name in self.other and "labels" not in self.tokens and columns.holds_lists(self.other[name])
+            if listed and any(row is not None and NO_TARGET in row for row in self.objects(name, user)):
+                raise ValueError(
+                    f"{user} would ignore the column {name!r}, whose {NO_TARGET} shows that it labels tokens. Labels of "
+                    "tokens are lists of integers in a column named 'labels': rename or cast it."
+                )
+
+    def _require_as_long_as_ids(self, name: str, user: str) -> None:
+        ids, column = self.tokens["input_ids"], self.tokens[name]
+        if column.offsets is ids.offsets or np.array_equal(column.offsets, ids.offsets):
+            return
+        row = np.flatnonzero(column.lengths != ids.lengths)[0]
+        if name != "labels":
+            remedy = "Give it a value for each token, or remove the column."
+        elif column.lengths[row] == 0:
+            remedy = "Before you join rows without labels to rows with them, copy their 'input_ids' to 'labels'."
+        else:
             remedy = (
                 "Encoder-decoder rows take Tokenize's max_length and the plain Collator; other labels must be "
                 f"aligned with the ids, with {NO_TARGET} where there is no target."
-                if name == "labels"
-                else "Give it a value for each token, or remove the column."
             )
-            raise ValueError(
-                f"{user} needs {name!r} to be as long as 'input_ids', but {self.name_row(row)} has "
-                f"{column.lengths[row]} values for {ids.lengths[row]} tokens. {remedy}"
-            )
+        raise ValueError(
+            f"{user} needs {name!r} to be as long as 'input_ids', but {self.name_row(row)} has "
+            f"{column.lengths[row]} values for {ids.lengths[row]} tokens. {remedy}"
+        )
 
     def take(self, rows: np.ndarray) -> Rows:
         """The rows at these places, which may repeat."""

@@ -9,7 +9,7 @@ import numpy as np
 from hfcollate.jit import frozen, kernel
 from hfcollate.ragged import Ragged
 from hfcollate.tokenizer import TokenizerSnapshot
-from hfcollate.words import _per_vocabulary, _source
+from hfcollate.words import per_vocabulary, vocabulary_source
 
 INSIDE_WORD, WORD, SENTENCE = range(3)  # what starts at a token
 
@@ -38,9 +38,9 @@ def boundaries(tok: TokenizerSnapshot, ids: Ragged, word_starts: np.ndarray) -> 
     return levels
 
 
-@_per_vocabulary
+@per_vocabulary
 def _traits(tok: TokenizerSnapshot) -> tuple[np.ndarray, bool]:
-    source = _source(tok)
+    source = vocabulary_source(tok)
     vocabulary = source.get_vocab()
     traits = np.zeros(tok.size + 1, np.uint16)  # the last entry serves ids outside the vocabulary
     for token, number in vocabulary.items():

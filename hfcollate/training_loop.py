@@ -35,13 +35,13 @@ class Epoch:
         fixed = _fixed_epoch() if self._fixed is None else self._fixed
         return int(self._shared.item()) if fixed is None else fixed
 
-    def follow_loader(self, view: Any) -> None:
+    def follow_loader(self) -> None:
         """For `__len__`, which samplers call as an epoch starts. Under DDP nothing calls the view's `set_epoch`."""
         loop = _running_loop()
         if loop.training:
-            self.set(view, loop.loader.iteration)
+            self.set(loop.loader.iteration)
 
-    def set(self, view: Any, epoch: int) -> None:
+    def set(self, epoch: int) -> None:
         """For `set_epoch`. Every prepared loader calls that with its own count of passes, which is no epoch."""
         loop = _running_loop()
         if loop.loader is None or (loop.training and torch.utils.data.get_worker_info() is None):
@@ -62,6 +62,11 @@ def fetching_loader() -> Any:
 def under_trainer() -> bool:
     """Whether a loader that `Trainer` or accelerate prepared is fetching a batch."""
     return _running_loop().loader is not None
+
+
+def in_training() -> bool:
+    """Whether `Trainer` is fetching a batch to train on."""
+    return _running_loop().training
 
 
 def under_dispatcher() -> bool:

@@ -10,6 +10,7 @@ import datasets
 import numpy as np
 import torch
 
+from hfcollate.columns import TARGET_MASKS
 from hfcollate.reader import Reader
 from hfcollate.row_view import RowView, views_of
 from hfcollate.rows import Rows
@@ -49,8 +50,9 @@ class LiveDataset(torch.utils.data.Dataset):
 
     def __init__(self, ds: datasets.Dataset, steps: Sequence[Step]) -> None:
         shown = ds.format["columns"] if not ds.format["output_all_columns"] else None
-        # Hiding a packed row's boundaries must not mix its documents, nor hiding a mask turn padding into text.
-        names = [name for name in ds.column_names if name in (*(shown or [name]), "attention_mask", "seq_lengths")]
+        # Hiding these columns must not mix documents, turn padding into text or make a prompt a target.
+        needed = ("attention_mask", "seq_lengths", *TARGET_MASKS)
+        names = [name for name in ds.column_names if shown is None or name in shown or name in needed]
         self.ds, self.steps, self.dropped = ds, steps, Tally()
         self.features = features_after(steps, datasets.Features({name: ds.features[name] for name in names}))
         self._reader = Reader(ds, names)
@@ -66,7 +68,7 @@ class LiveDataset(torch.utils.data.Dataset):
         return self._epoch.value
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch.set(self, epoch)
+        self._epoch.set(epoch)
 
     def fetch(self, numbers: Sequence[int], epoch: int) -> Rows:
         """These rows as they are in `epoch`."""
@@ -80,7 +82,7 @@ class LiveDataset(torch.utils.data.Dataset):
         return rows
 
     def __len__(self) -> int:
-        self._epoch.follow_loader(self)
+        self._epoch.follow_loader()
         return self._size
 
     def __getitems__(self, numbers: Sequence[int]) -> list[RowView]:

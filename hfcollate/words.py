@@ -93,7 +93,7 @@ def _look_up(
         starts[0] = True
 
 
-def _per_vocabulary(build: Callable[[TokenizerSnapshot], Table]) -> Callable[[TokenizerSnapshot], Table]:
+def per_vocabulary(build: Callable[[TokenizerSnapshot], Table]) -> Callable[[TokenizerSnapshot], Table]:
     """Keep the tables of the last few vocabularies."""
     tables: dict[tuple[Any, ...], Table] = {}
 
@@ -112,18 +112,20 @@ def _per_vocabulary(build: Callable[[TokenizerSnapshot], Table]) -> Callable[[To
     return cached
 
 
-@_per_vocabulary
+@per_vocabulary
 def replacement_ids(tok: TokenizerSnapshot) -> np.ndarray:
     """The ids that text can have: no special token, no hole, and no slot that is kept free, such as [unused7]."""
     usable = np.zeros(tok.size, np.bool_)
-    usable[[number for token, number in _source(tok).get_vocab().items() if not _RESERVED.fullmatch(token)]] = True
+    usable[
+        [number for token, number in vocabulary_source(tok).get_vocab().items() if not _RESERVED.fullmatch(token)]
+    ] = True
     usable[list(tok.special_ids)] = False
     return frozen(np.flatnonzero(usable), np.int32)
 
 
-@_per_vocabulary
+@per_vocabulary
 def word_table(tok: TokenizerSnapshot) -> WordTable:
-    source = _source(tok)
+    source = vocabulary_source(tok)
     added = source.added_tokens_decoder if tok.json is None else source.get_added_tokens_decoder()
     whole = {*added, *tok.special_ids}
     pieces = {token: number for token, number in source.get_vocab().items() if number not in whole}
@@ -144,7 +146,7 @@ def word_table(tok: TokenizerSnapshot) -> WordTable:
     return WordTable(frozen(table[:, 0]), frozen(table[:, 1]), frozen(rule), marked)
 
 
-def _source(tok: TokenizerSnapshot) -> Any:
+def vocabulary_source(tok: TokenizerSnapshot) -> Any:
     return tok.wrapper() if tok.json is None else tok.backend()
 
 

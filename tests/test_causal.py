@@ -135,6 +135,20 @@ def test_trainer_does_not_count_the_first_token(tmp_path, as_live):
     assert loss == pytest.approx(summed_loss(model, [5, 6, 7, 8]) / 3, abs=1e-4)
 
 
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_batch_without_a_target_neither_stops_nor_spoils_training(tmp_path, accumulation):
+    model, rows = tiny_model("gpt2"), Dataset.from_dict({"input_ids": [[5, 6, 7], [8], [5, 9], [3, 4]]})
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": accumulation, "logging_steps": 2}
+    arguments = TrainingArguments(tmp_path, dataloader_pin_memory=False, num_train_epochs=1, **options)
+    trainer = Trainer(model, arguments, hc.DataCollatorForCausalLM(PLAIN, model=model), rows)
+    with pytest.warns(hc.DroppedDataWarning, match="1 row left in a batch that has no target"):
+        trainer.train()
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+    assert all(0 < entry["loss"] < 99 for entry in trainer.state.log_history[:-1])
+    assert len(trainer.predict(rows).predictions) == 4
+    assert list(tmp_path.glob("checkpoint-*/tokenizer.json"))
+
+
 def test_packing_is_not_hidden_from_the_collator_by_a_model_without_a_mask(tmp_path):
     class NoMask(torch.nn.Linear):
         def forward(self, input_ids, labels):

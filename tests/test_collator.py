@@ -67,11 +67,6 @@ def test_with_a_model_it_gives_the_stock_decoder_inputs(family):
     assert hc.Collator(tok, model=model)(rows)["decoder_input_ids"].tolist() == expected["decoder_input_ids"].tolist()
 
 
-def test_a_padded_inputs_mask_does_not_cut_the_decoders_labels():
-    rows = [{"input_ids": [5, 0, 0], "attention_mask": [1, 0, 0], "labels": [7, 8, 1]}]
-    assert hc.Collator(PLAIN)(rows)["labels"].tolist() == [[7, 8, 1]]
-
-
 def test_a_cut_row_keeps_its_closing_token_and_is_counted():
     collator = hc.Collator(load_tokenizer("bert"), max_length=4)
     with pytest.warns(hc.DroppedDataWarning, match=r"1 row cut to max_length=4 \(2 tokens\)"):

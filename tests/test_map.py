@@ -70,15 +70,22 @@ def test_a_stream_repeats_a_cut_rows_columns_and_never_misjoins_a_merged_ones():
         list(stream.map(hc.Pack(PLAIN, 3), batched=True))  # four rows in, four other rows out
 
 
-def test_a_step_inside_a_function_of_the_users_sees_its_edits():
-    def doubled(batch):
-        batch["text"] = [f"{text} {text}" for text in batch["text"]]
-        out = hc.Tokenize(PLAIN)(batch)
-        return out | {"length": [len(row) for row in out["input_ids"]], "last": [out["input_ids"][1]] * 4}
+@pytest.mark.filterwarnings("ignore::hfcollate.DroppedDataWarning")
+def test_steps_inside_a_function_of_the_users_see_its_edits_and_give_lists():
+    tokenize, window = hc.Tokenize(PLAIN), hc.Window(PLAIN, 3)
 
-    found = Dataset.from_dict(TEXT).map(doubled, batched=True)
-    assert found["input_ids"] == [row * 2 for row in IDS["input_ids"]]
-    assert found["length"] == [10, 2, 4, 6] and found["last"][0] == [6, 6]
+    def own(batch):
+        batch["text"] = [text.replace("6", "") for text in batch["text"]]
+        out = window(tokenize(batch))
+        for ids in out["input_ids"]:
+            ids.append(0)
+        assert batch["text"][1] == ""
+        return out
+
+    assert Dataset.from_dict(TEXT).map(own, batched=True, remove_columns=["text"])[:] == {
+        "id": [10, 10, 30, 40],
+        "input_ids": [[1, 2, 3, 0], [4, 5, 0], [7, 8, 0], [9, 10, 11, 0]],
+    }
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -184,6 +184,7 @@ def test_a_column_that_is_not_text_is_refused(columns, message):
         (lambda bert: hc.Tokenize(bert, max_length=2), "at least 3"),
         (lambda bert: hc.Tokenize(bert, pair="b", max_length=3), "at least 4"),
         (lambda bert: hc.Tokenize(bert, eos=True), "no EOS"),
+        (lambda bert: hc.Tokenize(bert, eos="[SEP]"), "eos must be one of True, False"),
         (lambda bert: hc.Tokenize("gpt2"), r"AutoTokenizer.from_pretrained\('gpt2'\)"),
         (lambda bert: hc.Tokenize(bert.backend_tokenizer), "PreTrainedTokenizerFast"),
     ],

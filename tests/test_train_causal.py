@@ -1,3 +1,5 @@
+import gzip
+
 import common
 import datasets
 import pyarrow as pa
@@ -38,7 +40,7 @@ def test_it_takes_the_users_file_and_model(tmp_path):
         ("crlf.txt", "oak\r\n\r\nelm\r\n", ["oak", "elm"]),
         ("nulls.csv", "\ufefftext,id\r\nNA,1\r\nnull,2\r\n,3\r\n", ["NA", "null"]),
         ("numbers.csv", "text\n007\n1.50\n", ["007", "1.50"]),
-        ("tabs.TSV", "id\ttext\n1\toak, elm\n", ["oak, elm"]),
+        ("tabs.TSV", 'id\ttext\n1\t"oak, elm\n2\tash"\n', ['"oak, elm', 'ash"']),
         ("rows.jsonl", '\ufeff{"text": "oak"}\r\n{"text": null}\r\n', ["oak"]),
     ],
 )
@@ -47,3 +49,14 @@ def test_files_as_people_save_them_keep_their_text(tmp_path, name, content, docu
     (tmp_path / name).write_bytes(content.encode())
     rows = hc.apply(common.load_file(tmp_path / name), hc.Tokenize(tok), hc.Window(tok, 8))
     assert rows["input_ids"] == tok(documents).input_ids
+
+
+def test_a_compressed_file_is_read_as_what_it_holds(tmp_path):
+    (tmp_path / "rows.jsonl.gz").write_bytes(gzip.compress(b'{"text": "oak"}\n'))
+    assert common.load_file(tmp_path / "rows.jsonl.gz")[:] == {"text": ["oak"]}
+
+
+def test_a_csv_with_unquoted_commas_is_refused(tmp_path):
+    (tmp_path / "rows.csv").write_text("text\noak, elm\n")
+    with pytest.raises(SystemExit, match="double quotes"):
+        common.load_file(tmp_path / "rows.csv")

@@ -57,6 +57,11 @@ def test_an_exact_fit_is_one_row():
     assert run(hc.Window(load_tokenizer("bert"), 16), input_ids=[row])["input_ids"] == [row]
 
 
+@pytest.mark.parametrize("step", [hc.Window(PLAIN, 4), hc.Window(PLAIN, 4, join=True), hc.Pack(PLAIN, 4)])
+def test_no_window_holds_only_the_eos(step):
+    assert run(step, input_ids=[[1, 2, 3, 4, 0]])["input_ids"] == [[1, 2, 3], [4, 0]]
+
+
 def test_a_decoders_eos_stays_where_the_document_ends():
     tok = bos_tokenizer(adds_eos=True)
     found = hc.apply(Dataset.from_dict({"text": ["11 12 13 14"]}), hc.Tokenize(tok), hc.Window(tok, 4))

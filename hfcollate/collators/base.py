@@ -13,17 +13,16 @@ from hfcollate.collators import padding, reading, tensors
 from hfcollate.collators.dispatch import Dispatch
 from hfcollate.collators.isolation import check_isolate, isolating_inputs
 from hfcollate.collators.model_facts import ModelFacts
-from hfcollate.columns import FILLS, ID_COLUMNS, NO_TARGET
-from hfcollate.options import MAX_LENGTH, as_names, require_choice, require_int
+from hfcollate.columns import CLASS_COLUMNS, FILLS, ID_COLUMNS, NO_TARGET
+from hfcollate.options import MAX_LENGTH, as_names, require_choice, require_flags, require_int
+from hfcollate.row_format import with_restarts_as_documents
 from hfcollate.row_view import RowView
 from hfcollate.rows import Rows
 from hfcollate.tally import Tally
 from hfcollate.tokenizer import TokenizerSnapshot
-from hfcollate.training_loop import under_trainer
+from hfcollate.training_loop import in_training, under_trainer
 
 Batch = dict[str, Any]
-
-_CLASS_COLUMNS = ("label", "label_ids", "labels")
 
 
 @dataclass(eq=False)
@@ -59,6 +58,8 @@ class Collator(DataCollatorMixin):
     return_tensors: str = "pt"
 
     def __post_init__(self) -> None:
+        require_flags(self)
+        self.tokenizer = None if isinstance(self.tok, TokenizerSnapshot) else self.tok  # `Trainer` saves this
         self.tok = TokenizerSnapshot.of(self.tok, vocabulary=False)
         self.model = None if self.model is None else ModelFacts.of(self.model)
         self.dropped = Tally()
@@ -88,6 +89,9 @@ class Collator(DataCollatorMixin):
                 f"{self.name}: with invert_mask=True a transformers model would attend to the padding alone. "
                 "Leave it out; it serves models that read 1 as padding."
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"tokenizer": None}  # a worker doesn't need it
 
     @property
     def name(self) -> str:
@@ -134,14 +138,19 @@ class Collator(DataCollatorMixin):
         useful = column.with_values(column.values != NO_TARGET).any_in_row()
         if useful.all():
             return rows
+        if not useful.any() and in_training() and column.lengths.all():
+            # Its gradient is zero and `Trainer` leaves its loss out of the log, so the run can go on.
+            self.dropped.add(self.name, "left in a batch that has no target", len(rows), column.lengths.sum())
+            return rows
         if not useful.any():
             raise ValueError(
                 f"{self.name} found no target in any of the {len(rows)} rows that start with {rows.name_row(0)}, "
                 "so the loss would be NaN. A row has none if it is empty, if all its labels are -100, or if it is "
                 "one token for a causal model. Drop such rows first, as Window(tokenizer, length, min_length=2) does."
             )
-        if self._dispatch.joins and column.lengths.all():
-            return rows  # the dispatcher would even out the processes' shares by losing other rows
+        # Predictions must line up with rows, and the dispatcher would even out the processes' shares by losing others.
+        if (self._dispatch.joins or (under_trainer() and not in_training())) and column.lengths.all():
+            return rows
         self.dropped.add(self.name, "dropped for having no target", (~useful).sum(), column.lengths[~useful].sum())
         return rows.take(np.flatnonzero(useful))
 
@@ -204,7 +213,7 @@ class Collator(DataCollatorMixin):
         """The numbers that belong to a row. A language-model batch, without `classes`, takes only what stacks."""
         batch = {}
         for name in rows.other:
-            is_class = name in _CLASS_COLUMNS
+            is_class = name in CLASS_COLUMNS
             if is_class and (not classes or "labels" in rows.tokens or "labels" in batch):
                 continue
             key = "labels" if is_class else name
@@ -213,7 +222,7 @@ class Collator(DataCollatorMixin):
             try:
                 values = reading.stack(rows, name)
             except ValueError:
-                if classes or (self.model is not None and name in self.model.inputs):
+                if is_class or (classes if self.model is None else name in self.model.inputs):
                     raise
                 continue
             if values is not None:
@@ -235,6 +244,7 @@ class Collator(DataCollatorMixin):
 
     def _arrays(self, features: Any) -> Batch:
         rows = reading.read_features(features, self.name).with_token_columns(self.token_columns, self.name)
+        rows = with_restarts_as_documents(rows)
         if self.model is not None and "attention_mask" not in self.model.inputs:
             self._require_visible_boundaries(features, rows, self.model)
         self._dispatch.require_whole_stream()

@@ -109,7 +109,7 @@ class DataCollatorForCausalLM(Collator):
 
 
 def _shifted(rows: Rows) -> Rows:
-    """Every row has a target, so at least two tokens."""
+    """No row is empty."""
     labels = rows.tokens["labels"]
     following = Layout.of((labels.starts + 1, labels.lengths - 1)).gather(labels.values)
     return padding.keep_heads(rows, labels.lengths - 1).with_tokens(shift_labels=following)

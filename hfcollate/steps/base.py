@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hfcollate import columns, rng
+from hfcollate.options import require_flags
 from hfcollate.ragged import Ragged
 from hfcollate.rows import Rows
 from hfcollate.steps.map_adapter import run_on_batch
@@ -82,6 +83,7 @@ class TokenizerStep(Step):
     tok: TokenizerSnapshot
 
     def __post_init__(self) -> None:
+        require_flags(self)
         object.__setattr__(self, "tok", TokenizerSnapshot.of(self.tok, vocabulary=self.needs_vocabulary))
 
     @property
@@ -99,11 +101,14 @@ class TokenizerStep(Step):
         try:
             return rows.with_tokens(input_ids=ids.with_values(columns.narrow(ids.values, self.tok.id_dtype)))
         except OverflowError as error:
-            (position,) = error.args
-            raise ValueError(
-                f"{self.name} found the id {ids.values[position]} in {rows.name_row(ids.row_of(position))}, and "
-                f"its tokenizer has {self.tok.size:,} ids. Pass the tokenizer that made these rows."
-            ) from None
+            raise self.foreign_id(rows, *error.args) from None
+
+    def foreign_id(self, rows: Rows, position: int) -> ValueError:
+        ids = rows.ids(self.name)
+        return ValueError(
+            f"{self.name} found the id {ids.values[position]} in {rows.name_row(ids.row_of(position))}, and "
+            f"its tokenizer has {self.tok.size:,} ids. Pass the tokenizer that made these rows."
+        )
 
 
 def run_steps(steps: Sequence[Step], rows: Rows, context: Context) -> Rows:

@@ -65,6 +65,16 @@ class Pieces:
             starts = np.minimum(starts, np.maximum(whole - room, 0))
         return cls(parents, starts, np.minimum(room, whole - starts))
 
+    def without_lone_eos(self, ends_with_eos: np.ndarray) -> Pieces:
+        """Move the last cut back by a token where the tail would be only the EOS, which nothing could predict."""
+        lone = np.flatnonzero((self.lengths == 1) & (self.starts > 0))
+        lone = lone[ends_with_eos[self.parents[lone]] & (self.lengths[lone - 1] > 2)]
+        starts, lengths = self.starts.copy(), self.lengths.copy()
+        lengths[lone - 1] -= 1
+        starts[lone] -= 1
+        lengths[lone] += 1
+        return Pieces(self.parents, starts, lengths)
+
     def take(self, pieces: np.ndarray) -> Pieces:
         return Pieces(self.parents[pieces], self.starts[pieces], self.lengths[pieces])
 

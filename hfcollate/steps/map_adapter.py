@@ -6,7 +6,7 @@ All that leans on the internals of `datasets.map` is here.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +21,6 @@ Run = Callable[[Rows], Rows]
 
 def run_on_batch(batch: Any, run: Run, name: str) -> Any:
     kind = type(batch).__name__
-    if kind == "LazyBatch":
-        return _run_on_lazy_batch(batch, run)
     if isinstance(batch, pa.RecordBatch):
         batch = pa.Table.from_batches([batch])
     elif kind == "DataFrame" and hasattr(batch, "to_records"):
@@ -33,13 +31,15 @@ def run_on_batch(batch: Any, run: Run, name: str) -> Any:
         raise TypeError(f"{name} takes a batch of columns, such as {{'text': [...]}}, not a {kind}.")
 
     caller = _calling_map()
+    if caller.table is not None:
+        batch = caller.table
+    elif kind == "LazyBatch":  # inside a function of the user's, which may have edited it
+        batch = {key: batch.pa_table[key] if key in batch.keys_to_format else batch[key] for key in batch}
     single_values = isinstance(batch, Mapping) and not all(
         columns.is_sequence(column) or columns.is_arrow(column) for column in batch.values()
     )
     if kind == "LazyRow" or single_values or not caller.batched:
         raise TypeError(f"{name} works on batches, and got one row. Use ds.map(step, batched=True).")
-    if caller.table is not None:
-        batch = caller.table
     if isinstance(batch, pa.Table):
         rows = read_table(batch)
     else:
@@ -64,44 +64,6 @@ def run_on_batch(batch: Any, run: Run, name: str) -> Any:
     return out
 
 
-class ArrowList(list):
-    """Passes `map`'s check for a list, and is written as the Arrow array that it wraps."""
-
-    def __init__(self, array: pa.Array) -> None:
-        self.array = array
-
-    def __arrow_array__(self, type: pa.DataType | None = None) -> pa.Array:
-        return self.array
-
-    def __len__(self) -> int:
-        return len(self.array)
-
-    def __iter__(self) -> Iterator[Any]:
-        if sys._getframe(1).f_globals.get("__name__") == "datasets.utils.json":
-            return iter(())  # it would search each token of the first batch for mixed types, which Arrow has none of
-        return (value.as_py() for value in self.array)
-
-    def __getitem__(self, index: Any) -> Any:
-        found = self.array[index]
-        return found.to_pylist() if isinstance(index, slice) else found.as_py()
-
-    def __repr__(self) -> str:
-        return repr(self[:])
-
-
-def _run_on_lazy_batch(batch: Any, run: Run) -> dict[str, Any]:
-    stored = {name: batch.pa_table[name] if name in batch.keys_to_format else batch[name] for name in batch}
-    result = run(read_rows(stored, np.arange(len(next(iter(stored.values()), ())))))
-    # `map` takes the columns that we don't return from its own batch object, less `remove_columns`.
-    for name, column in stored.items():
-        if name not in result.other:
-            del batch[name]
-        elif result.other[name] is not column:
-            batch[name] = result.other[name]
-    made = {name: column for name, column in result.other.items() if name not in stored} | write_columns(result)
-    return {name: ArrowList(columns.to_arrow(column)) for name, column in made.items()}
-
-
 class _Caller(NamedTuple):
     batched: bool = True
     remove_columns: Collection[str] = ()
@@ -111,10 +73,10 @@ class _Caller(NamedTuple):
 
 
 def _calling_map() -> _Caller:
-    """What `map` doesn't tell a function that it hands a formatted batch or a stream's.
+    """What `map` doesn't tell its function.
 
-    Without this, a column that a step repeats could not honour `remove_columns`, and one that it consumes would
-    come back. Any other caller gets the defaults.
+    Without this a step could not answer in Arrow, a column that it repeats could not honour `remove_columns`, and
+    one that it consumes would come back. Any other caller gets the defaults, and so plain lists that it may edit.
     """
     frame: Any = sys._getframe(3)  # past run_on_batch and Step.__call__
     module = frame.f_globals.get("__name__")

@@ -10,6 +10,7 @@ import numpy as np
 from hfcollate.jit import kernel
 from hfcollate.options import MAX_LENGTH, as_names, require_choice, require_int
 from hfcollate.ragged import Ragged, offsets_of
+from hfcollate.row_format import with_restarts_as_documents
 from hfcollate.rows import Rows
 from hfcollate.steps import cutting
 from hfcollate.steps.base import Context, TokenizerStep
@@ -48,7 +49,7 @@ class Pack(TokenizerStep):
 
     def run(self, rows: Rows, context: Context) -> Rows:
         cutting.require_mergeable(rows, self.name)
-        rows = _one_document_a_row(self.aligned(rows, self.token_columns))
+        rows = _one_document_a_row(with_restarts_as_documents(self.aligned(rows, self.token_columns)))
         ids = rows.ids(self.name)
         empty = Bodies.of(ids, self.tok).lack_content(ids, self.tok)
         rows = self.drop_without_target(self.drop(rows, empty, "dropped for having no content", context), context)
@@ -63,6 +64,8 @@ class Pack(TokenizerStep):
             lost = pieces.lengths[pieces.starts > 0].sum()
             context.tally.add(self.name, f"cut to {self.length} tokens", too_long.sum(), lost)
             pieces = pieces.take(np.flatnonzero(pieces.starts == 0))
+        else:
+            pieces = pieces.without_lone_eos(bodies.end_with(ids, self.tok.eos_id))
         layout = pieces.framed(ids, bodies, self.tok, reframe=too_long[pieces.parents])
 
         sizes = np.diff(layout.offsets)

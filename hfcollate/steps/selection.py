@@ -122,22 +122,15 @@ class MaskingStep(TokenizerStep):
         """A row for each document, and its key. Stored masks are thus the same before `Pack` and after it."""
         ids = rows.ids(self.name)
         if ids.values.dtype != np.uint16 and len(ids.values) and ids.values.min() < 0:
-            self._refuse_id(rows, int(ids.values.argmin()))
+            raise self.foreign_id(rows, int(ids.values.argmin()))
         if len(ids.values) and ids.values.max() >= self.tok.size:
-            self._refuse_id(rows, int(ids.values.argmax()))
+            raise self.foreign_id(rows, int(ids.values.argmax()))
         packed = rows.documents.get("seq_lengths")
         if packed is None:
             return ids, self.keys(ids, rows, context, self.seed)
         ids = Ragged(ids.values, offsets_of(packed.values))
         keys = self.keys(ids, replace(rows, numbers=np.repeat(rows.numbers, packed.lengths)), context, self.seed)
         return ids, keys if context.epoch is None else rng.derive(keys, count_up(packed.lengths))
-
-    def _refuse_id(self, rows: Rows, position: int) -> None:
-        ids = rows.ids(self.name)
-        raise ValueError(
-            f"{self.name} found the id {ids.values[position]} in {rows.name_row(ids.row_of(position))}, and "
-            f"its tokenizer has {self.tok.size:,} ids. Pass the tokenizer that made these rows."
-        )
 
     def _word_starts(self, rows: Rows, ids: Ragged) -> np.ndarray:
         word_ids = rows.tokens.get("word_ids")

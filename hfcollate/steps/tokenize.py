@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 import numpy as np
 
 from hfcollate.options import require_int
+from hfcollate.ragged import MAX_LIST_VALUES
 from hfcollate.rows import Rows
 from hfcollate.steps.base import Context, TokenizerStep
 from hfcollate.steps.encoding import Encoded, Encoder, end_with_eos
@@ -54,6 +55,8 @@ class Tokenize(TokenizerStep):
             raise ValueError("Tokenize: word_ids=True needs a fast tokenizer. Leave it out, or load one.")
         for name, paired in (("max_length", self.pair is not None), ("max_target_length", False)):
             require_int(self, name, 1, optional=True)
+            if (getattr(self, name) or 0) > MAX_LIST_VALUES:  # the model_max_length of a tokenizer that has none
+                object.__setattr__(self, name, MAX_LIST_VALUES)
             limit = getattr(self, name)
             specials = len(self._encoder(None).specials(paired)) + self._adds_eos(paired)
             if limit is not None and limit <= specials:

@@ -93,6 +93,7 @@ class Window(TokenizerStep):
         ids = rows.ids(self.name)
         bodies = Bodies.unframed(ids) if self.join else Bodies.of(ids, self.tok)
         pieces = Pieces.cut(bodies.lengths, self._room, self.overlap, self.full_tail)
+        pieces = pieces.without_lone_eos(bodies.end_with(ids, self.tok.eos_id))
         if self.short_prob:
             pieces = self._shorten(rows, bodies, pieces, context)
         layout = pieces.framed(ids, bodies, self.tok)

@@ -45,7 +45,7 @@ class LiveStream(torch.utils.data.IterableDataset):
 
     def set_epoch(self, epoch: int) -> None:
         """From the next pass on, draw afresh and read the shards in another order."""
-        self._epoch.set(self, epoch)
+        self._epoch.set(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the place in it, as plain values. Each worker of a `DataLoader` has its own."""
