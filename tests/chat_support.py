@@ -4,12 +4,14 @@ import copy
 import functools
 import importlib.util
 import itertools
+import json
 import re
 from pathlib import Path
 
 import pyarrow as pa
 import tokenizers
 from support import load_tokenizer, paragraphs
+from tokenizers import decoders, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from hfcollate.row_format import read_rows, read_table, write_table
@@ -76,11 +78,20 @@ def small_tokenizer(style="bytes"):
         options = {"initial_alphabet": tokenizers.pre_tokenizers.ByteLevel.alphabet()}
     else:
         backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=style)
-        backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme=style)
+        scheme = "always" if style == "legacy" else style
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme)
+        backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
         options = {"initial_alphabet": [*map(chr, range(32, 127)), *"\né🦜山"]}
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=600, show_progress=False, **options)
     backend.train_from_iterator(paragraphs()[:150], trainer)
+    if style == "legacy":  # as Llama 2's: no pre-tokenizer, a space before each stretch, bytes for rare characters
+        model = json.loads(backend.to_str())["model"]
+        pieces = [piece for piece in model["vocab"] if piece not in "\né🦜山"] + [f"<0x{n:02X}>" for n in range(256)]
+        merges = [tuple(pair) for pair in model["merges"] if not {*pair} & {*"\né🦜山"}]
+        vocabulary = {piece: number for number, piece in enumerate(pieces)}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     backend.add_special_tokens(["<s>", "</s>", *sorted(tags)])
     backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     backend.post_processor = tokenizers.processors.TemplateProcessing(

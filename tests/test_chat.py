@@ -27,6 +27,7 @@ from support import fresh_tokenizer, load_tokenizer
 from transformers import ByT5Tokenizer
 
 import hfcollate as hc
+from hfcollate.steps.chat import offsets
 from hfcollate.steps.chat.template import Renderer
 
 END = "<|im_end|>"
@@ -123,10 +124,11 @@ TEXTS = st.lists(
 ).map("".join)
 
 
-@pytest.mark.parametrize("composes", [False, True])
-def test_labels_match_the_tokenizers_own_offsets_on_odd_text(composes):
-    tok = copy.deepcopy(smollm2(CHATML + PROMPT))
-    if composes:
+@pytest.mark.parametrize("style", ["smollm2", "composing", "legacy"])
+def test_labels_match_the_tokenizers_own_offsets_on_odd_text(style):
+    tok = with_template(small_tokenizer(style) if style == "legacy" else smollm2(), CHATML + PROMPT)
+    if style == "composing":
+        tok = copy.deepcopy(tok)
         tok.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
     step = hc.TokenizeChat(tok)
 
@@ -142,12 +144,20 @@ def test_labels_match_the_tokenizers_own_offsets_on_odd_text(composes):
                 text += f"<|im_start|>{role}\n"
                 wanted |= set(range(len(text), len(text) + len(content + END))) if role == "assistant" else set()
                 text += content + END + "\n"
-            found = tok(text, return_offsets_mapping=True)
+            found = tok(text, add_special_tokens=False, return_offsets_mapping=True)
             pairs = zip(found["input_ids"], found["offset_mapping"], strict=True)
             assert row["input_ids"] == found["input_ids"]
             assert row["labels"] == [token if wanted & set(range(*span)) else -100 for token, span in pairs]
 
     check()
+
+
+@pytest.mark.parametrize("style", ["bytes", "first", "always", "legacy"])
+def test_ordinary_text_needs_no_offsets_from_the_tokenizer(style, monkeypatch):
+    tok = with_template(small_tokenizer(style), "llama3")
+    monkeypatch.setattr(offsets, "_ask_tokenizer", None)
+    (answer,) = label(tok, [user("the 山 of  é\n🦜"), assistant("4 🦜")])
+    assert answer == "4 🦜<|eot_id|>"
 
 
 def test_a_header_token_that_swallows_the_answers_leading_space_is_no_target():

@@ -211,7 +211,7 @@ def test_an_empty_answer_trains_its_stop_token_or_the_template_refuses_it(name):
     assert not HEADERS.search(first + second)
 
 
-@pytest.mark.parametrize("style", ["first", "always"])
+@pytest.mark.parametrize("style", ["first", "always", "legacy"])
 @pytest.mark.parametrize("name", ["mistral", "mistral_v3", "mistral_7b_v0_3", "phi3", "tinyllama", "gemma3", "qwen3"])
 def test_sentencepiece_ids_and_labels_match_too(name, style):
     tok, step = labelling(name, style)

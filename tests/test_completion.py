@@ -17,7 +17,7 @@ EOS = "<|endoftext|>"
 
 @functools.cache
 def completing(name, **options):
-    tok = small_tokenizer(name) if name in ("bytes", "first") else load_tokenizer(name)
+    tok = small_tokenizer(name) if name in ("bytes", "first", "legacy") else load_tokenizer(name)
     return tok, hc.TokenizeCompletion(tok, **options)
 
 
@@ -31,7 +31,7 @@ def test_a_token_that_spans_the_boundary_is_a_target():
 TEXTS = st.lists(st.sampled_from(["a", "the", " the", "re", ": ", "\n", "4", "é", "🦜", "山"]), max_size=5).map("".join)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "smollm2", "roberta", "xlmr", "t5", "bytes", "first"])
+@pytest.mark.parametrize("name", ["gpt2", "smollm2", "roberta", "xlmr", "t5", "bytes", "first", "legacy"])
 @given(pairs=st.lists(st.tuples(TEXTS, TEXTS.map(lambda text: text + "a")), min_size=1, max_size=3))
 def test_ids_are_the_joined_texts_and_targets_start_at_the_first_token_to_touch_the_completion(name, pairs):
     tok, step = completing(name)

@@ -6,7 +6,8 @@ template, sandbox  rendering
 probes, turns      how the template opens and ends an assistant's turn, learnt from small probes
 outline, skeleton  a second render with stand-ins for the texts, which shows where each answer is
 labeller           all of those for one chat: its text, and its targets as ranges of characters
-offsets, labels    characters to tokens, and tokens to labels
+spelling, offsets  characters to tokens
+labels             tokens to labels
 step               `TokenizeChat`
 """
 
