@@ -19,7 +19,7 @@ from hfcollate.tokenizer import TokenizerSnapshot
 __all__ = ["encode", "engine_name", "forget"]
 
 # The tokenizer itself gets through this much text in the time that each engine takes to load.
-REPAYING_BYTES = {"word table": 2**18, "fastokens": 2**20}
+REPAYING_BYTES = {"word table": 2**19, "fastokens": 2**21}
 MAX_ENGINES = 4
 _ORACLE_BYTES = 2**22  # in one call: the tokenizer's results take a hundred times the text's memory
 
@@ -67,7 +67,11 @@ def forget() -> None:
 def _engine(tok: TokenizerSnapshot, split_special_tokens: bool, more_bytes: int) -> Engine | None:
     key = tok.digest, bool(split_special_tokens), tok.id_dtype
     with _lock:
-        entry = _entries[key] = _entries.pop(key, None) or _Entry()
+        entry = _entries.pop(key, None)
+        if entry is None:
+            # Loading a copy of the tokenizer, as a worker would have to, costs as much as that much text.
+            entry = _Entry(0 if tok.own_backend(split_special_tokens) else len(tok.json or ""))
+        _entries[key] = entry
         if len(_entries) > MAX_ENGINES:
             del _entries[next(iter(_entries))]
         entry.bytes_seen += more_bytes

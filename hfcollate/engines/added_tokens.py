@@ -14,6 +14,7 @@ from hfcollate.engines.primitives import (
     load8,
     loop,
     put,
+    wide,
 )
 from hfcollate.engines.trie import Trie
 
@@ -70,7 +71,7 @@ def _extract(
 ) -> int:
     count = 0
     for index in range(len(spans)):
-        start, end = np.int64(spans[index, 0]), np.int64(spans[index, 1])
+        start, end = wide(spans[index, 0]), wide(spans[index, 1])
         if end == MARK:
             count = put(out, count, start, end)
             continue

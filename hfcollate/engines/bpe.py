@@ -4,11 +4,12 @@ import numpy as np
 import pyarrow.compute as pc
 
 from hfcollate.engines.definition import Definition, require
-from hfcollate.engines.primitives import character_at, find_pair, helper, loop, pair_table, place_pair
+from hfcollate.engines.primitives import character_at, find_pair, helper, loop, pair_slot, pair_table, place_pair, wide
 from hfcollate.engines.trie import Trie
 from hfcollate.ragged import Ragged
 
-_NO_MERGE = 2**62
+_NO_RANK = 2**30
+_NO_MERGE = _NO_RANK << 32
 
 
 def _byte_alphabet() -> np.ndarray:
@@ -44,7 +45,7 @@ class BPE:
         self.merges = trie.ids[np.stack(sides)]  # left, right and merged ids, by rank
         require((self.merges >= 0).all(), "merges outside the vocabulary")
         self.pairs = pair_table(2 * len(left_nodes))
-        self.ranks = np.empty(len(self.pairs), np.int32)
+        self.ranks = np.full(len(self.pairs), _NO_RANK, np.int32)
         _rank_pairs(self.merges, self.pairs, self.ranks)
 
     def joined_to(self, mark: str) -> frozenset[str]:
@@ -69,7 +70,7 @@ class BPE:
 @loop
 def _rank_pairs(merges: np.ndarray, pairs: np.ndarray, ranks: np.ndarray) -> None:
     for rank in range(merges.shape[1]):
-        ranks[place_pair(pairs, np.int64(merges[0, rank]), np.int64(merges[1, rank]))] = rank
+        ranks[place_pair(pairs, wide(merges[0, rank]), wide(merges[1, rank]))] = rank
 
 
 @helper
@@ -96,7 +97,7 @@ def _spell(
     """Writes the ids that each word starts from."""
     size = 0
     for index in range(len(words)):
-        at, end = np.int64(words[index, 0]), words[index, 1]
+        at, end = wide(words[index, 0]), words[index, 1]
         node, ahead = len(edges) if whole_words else -1, at
         while ahead < end and node >= 0:
             code, ahead = _symbol_at(text, ahead, alphabet)
@@ -133,8 +134,8 @@ def _spell(
 
 @helper
 def _priority(pairs: np.ndarray, ranks: np.ndarray, left: int, right: int, position: int) -> int:
-    slot = find_pair(pairs, np.int64(left), np.int64(right))
-    return np.int64(ranks[np.uint64(slot)]) << 32 | position if slot >= 0 else _NO_MERGE
+    """Lowest for the pair to merge next: by rank, then from the left."""
+    return wide(ranks[np.uint64(pair_slot(pairs, wide(left), wide(right)))]) << 32 | position
 
 
 @helper
@@ -166,9 +167,9 @@ def _merge(
                 tree[count + at] = _priority(pairs, ranks, ids[start + at], ids[start + at + 1], at)
         for node in range(count - 1, 0, -1):
             tree[node] = min(tree[2 * node], tree[2 * node + 1])
-        while count > 1 and tree[1] != _NO_MERGE:
+        while count > 1 and tree[1] < _NO_MERGE:
             at, token = tree[1] & 0xFFFFFFFF, merged[tree[1] >> 32]
-            before, gone = np.int64(links[at, 0]), links[at, 1]
+            before, gone = wide(links[at, 0]), links[at, 1]
             after = links[gone, 1]
             ids[start + at], links[at, 1], links[after, 0] = token, after, at
             priority = _priority(pairs, ranks, token, ids[start + after], at) if after < count else _NO_MERGE

@@ -63,7 +63,7 @@ def members(part: dict[str, Any] | None) -> list[dict[str, Any]]:
         return []
     if part["type"] != "Sequence":
         return [part]
-    return [step for inner in part.get("normalizers", part.get("pretokenizers")) for step in members(inner)]
+    return [step for inner in part.get("normalizers") or part.get("pretokenizers", []) for step in members(inner)]
 
 
 def utf8(strings: pa.Array | list[str]) -> Ragged:

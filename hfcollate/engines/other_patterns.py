@@ -67,7 +67,7 @@ class Fastokens:
         require(model["type"] == "BPE", f"the model {model['type']}")
         options = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
         require(not any(model[name] for name in options), "BPE options")
-        bare = definition.settings | {"added_tokens": [], "normalizer": None, "post_processor": None}
+        bare: dict[str, Any] = definition.settings | {"added_tokens": [], "normalizer": None, "post_processor": None}
         del bare["model"]
         self.json = json.dumps(bare)[:-1] + str(definition.model_json, "utf-8")
         assigned = tokenizers.normalizers.Replace(tokenizers.Regex(r"\p{Cn}+"), "")

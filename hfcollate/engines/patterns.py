@@ -15,6 +15,7 @@ from hfcollate.engines.primitives import (
     load8,
     loop,
     put,
+    wide,
     zero_bytes,
 )
 
@@ -30,7 +31,7 @@ _LETTER, _NUMBER, _SPACE, _OTHER = 1, 2, 3, 4
 _APOSTROPHE, _BLANK, _CR, _LF = b"' \r\n"
 _S, _T, _M, _D = b"stmd"
 _RE, _VE, _LL, _LONG_S = (int.from_bytes(ending.encode(), "little") for ending in ("re", "ve", "ll", "ſ"))
-_EACH_BYTE = np.uint64(0x0101010101010101)
+_EVERY_BYTE, _AFTER_FIRST = np.uint64(2**64 - 1), np.uint64(2**64 - 256)
 
 
 class PatternSplitter(Splitter):
@@ -61,18 +62,19 @@ class PatternSplitter(Splitter):
 
 
 @helper
-def _run_end(classes: np.ndarray, at: int, end: int) -> int:
-    """Where the run of characters of the class at `at` ends."""
-    same = np.uint64(classes[np.uint64(at)]) * _EACH_BYTE
-    while at + 8 < end and load8(classes, at) == same:
+def _run_end(classes: np.ndarray, at: int, end: int, skip: bool) -> int:
+    """Where the run of one class ends that starts at `at`, or with `skip` one byte later."""
+    changes = (load8(classes, at) ^ load8(classes, at + 1)) & (_AFTER_FIRST if skip else _EVERY_BYTE)
+    while changes == 0 and at + 8 < end:
         at += 8
-    return min(at + zero_bytes(load8(classes, at) ^ same), end)
+        changes = load8(classes, at) ^ load8(classes, at + 1)
+    return min(at + 1 + zero_bytes(changes), end)
 
 
 @helper
 def _contraction_end(text: np.ndarray, at: int, end: int, any_case: bool) -> int:
     """Where 's, 't, 're, 've, 'm, 'll or 'd ends, after the apostrophe at `at`; else `at`."""
-    typed = np.int64(load8(text, at + 1)) & 0xFFFF
+    typed = wide(load8(text, at + 1)) & 0xFFFF
     two = typed | 0x2020 if any_case else typed
     one = two & 0xFF
     if at + 2 <= end and (one == _S) | (one == _T) | (one == _M) | (one == _D):
@@ -100,7 +102,7 @@ def _is_newline(text: np.ndarray, at: int) -> bool:
 def _split_like_gpt2(text: np.ndarray, spans: np.ndarray, classes: np.ndarray, out: np.ndarray) -> int:
     count = 0
     for index in range(len(spans)):
-        at, end = np.int64(spans[index, 0]), np.int64(spans[index, 1])
+        at, end = wide(spans[index, 0]), wide(spans[index, 1])
         if end == MARK:
             count = put(out, count, at, end)
             continue
@@ -108,9 +110,8 @@ def _split_like_gpt2(text: np.ndarray, spans: np.ndarray, classes: np.ndarray, o
             byte = text[np.uint64(at)]
             stop = _contraction_end(text, at, end, False) if byte == _APOSTROPHE else at
             if stop == at:
-                body = at + ((byte == _BLANK) & (at + 1 < end))
-                stop = _run_end(classes, body, end)
-                if classes[np.uint64(body)] == _SPACE:
+                stop = _run_end(classes, at, end, byte == _BLANK)
+                if classes[np.uint64(stop - 1)] == _SPACE:
                     stop = _spaces_end(text, at, stop, end)
             count = put(out, count, at, stop)
             at = stop
@@ -121,7 +122,7 @@ def _split_like_gpt2(text: np.ndarray, spans: np.ndarray, classes: np.ndarray, o
 def _split_like_llama3(text: np.ndarray, spans: np.ndarray, classes: np.ndarray, digits: int, out: np.ndarray) -> int:
     count = 0
     for index in range(len(spans)):
-        at, end = np.int64(spans[index, 0]), np.int64(spans[index, 1])
+        at, end = wide(spans[index, 0]), wide(spans[index, 1])
         if end == MARK:
             count = put(out, count, at, end)
             continue
@@ -136,13 +137,13 @@ def _split_like_llama3(text: np.ndarray, spans: np.ndarray, classes: np.ndarray,
                     if stop < end and classes[stop] == _NUMBER:
                         stop = character_at(text, stop)[1]
             elif (kind == _LETTER) | ((following == _LETTER) & (not _is_newline(text, at))):
-                stop = _run_end(classes, at if kind == _LETTER else second, end)
+                stop = _run_end(classes, at if kind == _LETTER else second, end, False)
             elif kind == _OTHER or (byte == _BLANK and following == _OTHER):
-                stop = _run_end(classes, at + (byte == _BLANK), end)
+                stop = _run_end(classes, at, end, byte == _BLANK)
                 while stop < end and _is_newline(text, stop):
                     stop += 1
             else:
-                stop = spaces = _run_end(classes, at, end)
+                stop = spaces = _run_end(classes, at, end, False)
                 while stop > at and not _is_newline(text, stop - 1):
                     stop -= 1
                 if stop == at:

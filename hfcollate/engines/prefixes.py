@@ -20,7 +20,7 @@ class Prefix(Rewriter):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         for_spaces = self.space != " "
-        marks = len(chunk.spans) + (np.count_nonzero(chunk.text == 32) if for_spaces else 0)
+        marks = len(chunk.spans) + (int(np.count_nonzero(chunk.text == 32)) if for_spaces else 0)
         text, spans = new_text(len(chunk.text) + marks * len(self.mark)), np.empty_like(chunk.spans)
         size = _mark(chunk.text, chunk.spans, chunk.continues, self.mark, self.when, for_spaces, text, spans)
         return chunk._replace(text=text[:size], spans=spans)

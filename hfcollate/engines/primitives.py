@@ -36,6 +36,9 @@ def loop(function: Callable[..., Any]) -> Any:
 helper: Any = register_jitable(_nrt=False, forceinline=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
+wide: Any = np.int64  # in a kernel, widens a number so that a variable keeps one type
+
+
 def padded(size: int, dtype: Any = np.uint8) -> np.ndarray:
     """An uninitialized array with SLACK behind it."""
     return np.empty(size + SLACK, dtype)[:size]
@@ -100,14 +103,14 @@ def put(spans: np.ndarray, count: int, start: int, end: int) -> int:
 @helper
 def character_at(text: np.ndarray, at: int) -> tuple[int, int]:
     """The code point that starts at `at` in valid UTF-8, and where it ends."""
-    code = np.int64(text[np.uint64(at)])
+    code = wide(text[np.uint64(at)])
     if code < 0x80:
-        return code, at + 1  # type: ignore[return-value]
+        return code, at + 1
     width = 2 + (code >= 0xE0) + (code >= 0xF0)
     code &= 0x7F >> width
     for index in range(at + 1, at + width):
         code = code << 6 | text[np.uint64(index)] & 0x3F
-    return code, at + width  # type: ignore[return-value]
+    return code, at + width
 
 
 @helper
@@ -125,29 +128,31 @@ def is_white_space(text: np.ndarray, at: int) -> bool:
 
 
 @helper
-def _probe(keys: np.ndarray, key: int) -> int:
-    slot = np.int64(np.uint64(key) * GOLDEN >> np.uint64(32)) & (len(keys) - 1)
-    while keys[np.uint64(slot)] != key and keys[np.uint64(slot)] != 0:
+def pair_slot(keys: np.ndarray, first: int, second: int) -> int:
+    """The slot of two numbers in a table from `pair_table`, or the empty one that they would take."""
+    key = (first << 32 | second) + 1
+    slot = wide(np.uint64(key) * GOLDEN >> np.uint64(32)) & (len(keys) - 1)
+    while min(np.uint64(keys[np.uint64(slot)] ^ key), np.uint64(keys[np.uint64(slot)])):  # one branch for both
         slot = (slot + 1) & (len(keys) - 1)
-    return slot  # type: ignore[return-value]
+    return slot
 
 
 @helper
 def find_pair(keys: np.ndarray, first: int, second: int) -> int:
-    """The slot of two numbers in a table from `pair_table`, or -1."""
-    slot = _probe(keys, (first << 32 | second) + 1)
+    """The slot of two numbers, or -1."""
+    slot = pair_slot(keys, first, second)
     return slot if keys[np.uint64(slot)] else -1
 
 
 @helper
 def place_pair(keys: np.ndarray, first: int, second: int) -> int:
     """The slot of two numbers, which they take if they had none."""
-    slot = _probe(keys, (first << 32 | second) + 1)
+    slot = pair_slot(keys, first, second)
     keys[slot] = (first << 32 | second) + 1
     return slot
 
 
-def pair_table(pairs: int) -> np.ndarray:
+def pair_table(pairs: int | np.integer) -> np.ndarray:
     """An empty hash table with room for that many pairs of non-negative int32."""
     return np.zeros(1 << int(pairs * 3 // 2 + 1).bit_length(), np.int64)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from hfcollate.engines.characters import CharacterClasses
 from hfcollate.engines.chunk import Chunk, Splitter
-from hfcollate.engines.primitives import MARK, is_inside_character, loop, put
+from hfcollate.engines.primitives import MARK, is_inside_character, loop, put, wide
 
 # What a character does: it is part of a word, is dropped between words, is a word by itself, is part of a
 # run of its kind, starts a word, or is part of a word and keeps the next from starting.
@@ -55,7 +55,7 @@ class NeighbourSplitter(Splitter):
 def _split(text: np.ndarray, spans: np.ndarray, classes: np.ndarray, splits: np.ndarray, out: np.ndarray) -> int:
     count = 0
     for index in range(len(spans)):
-        start, end = np.int64(spans[index, 0]), np.int64(spans[index, 1])
+        start, end = wide(spans[index, 0]), wide(spans[index, 1])
         if end == MARK:
             count = put(out, count, start, end)
         elif start < end:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hfcollate.engines.chunk import Chunk, Rewriter
-from hfcollate.engines.primitives import MARK, is_white_space, loop, put
+from hfcollate.engines.primitives import MARK, is_white_space, loop, put, wide
 
 
 class Strip(Rewriter):
@@ -24,7 +24,7 @@ class Strip(Rewriter):
 @loop
 def _strip(text: np.ndarray, spans: np.ndarray, continues: bool, left: bool, right: bool) -> None:
     for index in range(len(spans)):
-        start, end = np.int64(spans[index, 0]), np.int64(spans[index, 1])
+        start, end = wide(spans[index, 0]), wide(spans[index, 1])
         if end != MARK:
             while left and not (continues and index == 0) and start < end and is_white_space(text, start):
                 start += 1

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from hfcollate.engines.definition import Definition, require
-from hfcollate.engines.primitives import character_at, descend, find_pair, helper, loop
+from hfcollate.engines.primitives import character_at, descend, find_pair, helper, loop, wide
 from hfcollate.engines.trie import Trie
 from hfcollate.ragged import Ragged
 
@@ -53,7 +53,7 @@ def _viterbi(
     """`totals[n]` is the best score of a word's first n bytes; `steps[n]` its last piece's start and id."""
     size = 0
     for index in range(len(words)):
-        base, length = np.int64(words[index, 0]), np.int64(words[index, 1] - words[index, 0])
+        base, length = wide(words[index, 0]), wide(words[index, 1] - words[index, 0])
         for at in range(length + 1):
             totals[at], steps[at, 0] = 0.0, -1
         at = 0
@@ -62,13 +62,13 @@ def _viterbi(
             while ahead < base + length and node >= 0:
                 code, ahead = character_at(text, ahead)
                 node = find_pair(edges, node, code)
-                token = np.int64(ids[node])
+                token = wide(ids[node])
                 if token >= 0 or ahead == second:
                     score = scores[token] if token >= 0 else unknown_score
                     _offer(totals, steps, at, ahead - base, token if token >= 0 else unknown, score)
             at = second - base
         while at > 0:
-            start, token = np.int64(steps[at, 0]), np.int64(steps[at, 1])
+            start, token = wide(steps[at, 0]), wide(steps[at, 1])
             if token == unknown:  # a run of unknown pieces is one piece, which is looked up again
                 while start > 0 and steps[start, 1] == unknown:
                     start = steps[start, 0]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hfcollate.engines.chunk import Chunk
-from hfcollate.engines.primitives import GOLDEN, MARK, ROW_END, copy, load8, loop, padded, put
+from hfcollate.engines.primitives import GOLDEN, MARK, ROW_END, copy, load8, loop, padded, put, wide
 from hfcollate.ragged import Ragged
 
 # (a text, spans of it) -> a row of int32 for each span
@@ -116,7 +116,7 @@ def _number_words(
                 if size > 8:
                     letter_count = copy(letters, letter_count, text, start, size)
                 break
-            if keys[number, 0] == np.int64(head) and keys[number, 1] & 0xFFFFFFFF == size:
+            if keys[number, 0] == wide(head) and keys[number, 1] & 0xFFFFFFFF == size:
                 at, known = 8, keys[number, 1] >> 32
                 while at < size and load8(letters, known + min(at, size - 8)) == load8(text, start + min(at, size - 8)):
                     at += 8

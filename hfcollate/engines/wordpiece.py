@@ -3,7 +3,7 @@
 import numpy as np
 
 from hfcollate.engines.definition import Definition, require
-from hfcollate.engines.primitives import character_at, find_pair, is_inside_character, loop
+from hfcollate.engines.primitives import character_at, find_pair, is_inside_character, loop, wide
 from hfcollate.engines.trie import Trie
 from hfcollate.ragged import Ragged
 
@@ -39,7 +39,7 @@ def _match(
 ) -> None:
     size = 0
     for index in range(len(words)):
-        at, end = np.int64(words[index, 0]), np.int64(words[index, 1])
+        at, end = wide(words[index, 0]), wide(words[index, 1])
         characters = end - at
         if characters > most_characters:
             for position in range(at, end):
