@@ -12,11 +12,13 @@ import datasets
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 
-def make_parser(description, steps):
+def make_parser(description, steps, column="text", model=None):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", help="a UTF-8 text (a document a line), JSON Lines, CSV, TSV or Parquet file")
-    parser.add_argument("--column", default="text", help="the column that holds the text (default: text)")
-    parser.add_argument("--model", help="a pretrained model's name or folder (default: a small new one)")
+    parser.add_argument("--column", default=column, help=f"the column to read (default: {column})")
+    parser.add_argument(
+        "--model", default=model, help=f"a model's name or folder (default: {model or 'a small new one'})"
+    )
     parser.add_argument("--steps", type=int, default=steps, help=f"training steps (default: {steps})")
     return parser
 

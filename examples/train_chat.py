@@ -21,9 +21,8 @@ def sums_in_words():
 
 
 def main(argv=None):
-    parser = common.make_parser(__doc__, steps=6)
+    parser = common.make_parser(__doc__, steps=6, column="messages", model="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--length", type=int, default=256, help="tokens in a packed row (default: 256)")
-    parser.set_defaults(column="messages", model="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args(argv)
     set_seed(0)
 

@@ -74,8 +74,7 @@ def small_talk():
 
 
 def main(argv=None):
-    parser = common.make_parser(__doc__, steps=96)
-    parser.set_defaults(column="context")
+    parser = common.make_parser(__doc__, steps=96, column="context")
     parser.add_argument("--response", default="response", help="the column of responses (default: response)")
     parser.add_argument("--separator", help="what parts the turns of a context that is one text, such as [SEP]")
     parser.add_argument("--length", type=int, default=128, help="the most tokens in a row (default: 128)")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import tempfile
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,9 +55,8 @@ def _apply(ds: Any, steps: Sequence[Step], num_proc: int | None, name: str) -> A
         return datasets.Dataset(empty_table(features.arrow_schema), split=ds.split)
     fingerprint = Hasher.hash(("hfcollate.apply", ds._fingerprint, BATCH_BYTES, steps))
     cache_file = ds._get_cache_file_path(fingerprint) if ds.cache_files else None
-    with tempfile.TemporaryDirectory() as scratch:
-        # Beside the cache file, so that a later run which loads it reports the same counts.
-        counts = Path(cache_file).with_suffix(".dropped") if cache_file else Path(scratch)
+    with _counts_folder(cache_file) as folder:
+        counts = Path(folder)
         plan = _plan(reader)
         result = plan.map(
             _Job(reader, steps, counts),
@@ -77,20 +77,24 @@ def _apply(ds: Any, steps: Sequence[Step], num_proc: int | None, name: str) -> A
         )
     if tally:
         logger.warning("%s (of %s rows in %s).", tally, f"{len(ds):,}", name)
-    result.set_format(ds.format["type"], **ds.format["format_kwargs"])
+    if ds.format["type"] is not None:
+        result.set_format(ds.format["type"], **ds.format["format_kwargs"])
     result._fingerprint = fingerprint  # `map` and `set_format` derive one that depends on the caches' state
     return result
+
+
+def _counts_folder(cache_file: str | None) -> contextlib.AbstractContextManager[Any]:
+    """Beside the cache file if there is one, so that a later run which loads it reports the same counts."""
+    if cache_file is None:
+        return tempfile.TemporaryDirectory()
+    return contextlib.nullcontext(Path(cache_file).with_suffix(".dropped"))
 
 
 def _plan(reader: Reader) -> datasets.Dataset:
     """A row for each batch. Mapping over these lets batches be sized by bytes and stay the same in any shard."""
     bounds = reader.batch_bounds(BATCH_BYTES)
-    info = reader.ds.info.copy()
-    info.features = None
     table = pa.table({"start": bounds[:-1], "stop": bounds[1:]})
-    plan = datasets.Dataset(table, info, reader.ds.split, fingerprint="plan")
-    plan.set_format("arrow")
-    return plan
+    return datasets.Dataset(table, replace(reader.ds.info, features=None), reader.ds.split, fingerprint="plan")
 
 
 @dataclass(frozen=True)
@@ -99,8 +103,8 @@ class _Job:
     steps: Sequence[Step]
     counts: Path  # a folder, since workers can return only rows
 
-    def __call__(self, batch: pa.Table) -> pa.Table:
-        start, stop = batch["start"][0].as_py(), batch["stop"][0].as_py()
+    def __call__(self, batch: Mapping[str, list[int]]) -> pa.Table:
+        start, stop = batch["start"][0], batch["stop"][0]
         context = Context()
         table = write_table(run_steps(self.steps, self.reader.rows(np.arange(start, stop)), context))
         if context.tally:

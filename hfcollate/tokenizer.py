@@ -21,6 +21,8 @@ _ENCODING_METHODS = ("__call__", "_encode_plus", "_convert_encoding", "_switch_t
 
 Template = tuple[tuple[int, int], ...]  # (a token id, FIRST or SECOND; its type id)
 
+_definitions: weakref.WeakKeyDictionary[Any, tuple[Any, str | None]] = weakref.WeakKeyDictionary()
+
 
 @dataclass(frozen=True, repr=False)
 class TokenizerSnapshot:
@@ -54,12 +56,13 @@ class TokenizerSnapshot:
     _original: Any = field(default=None, compare=False)  # (a weak reference to the tokenizer, its settings)
 
     @classmethod
-    def of(cls, tok: Any, *, vocabulary: bool = True) -> TokenizerSnapshot:
+    def of(cls, tok: Any, *, vocabulary: bool = True, encodes: bool = True) -> TokenizerSnapshot:
+        """A caller that only looks tokens up, and never `encodes` text, may get the definition of an earlier call."""
         if isinstance(tok, cls):
             return tok
         _require_tokenizer(tok)
         backend = getattr(tok, "backend_tokenizer", None)
-        definition = _definition(backend) if backend is not None and vocabulary else None
+        definition = _remembered_definition(tok, encodes) if backend is not None and vocabulary else None
         needs_wrapper = vocabulary and (definition is None or _has_own_encoding(tok))
         single, pair, bare_pair = _slow_templates(tok) if backend is None else _templates(backend)
         added = tok.added_tokens_decoder
@@ -161,10 +164,22 @@ def _has_own_encoding(tok: Any) -> bool:
     )
 
 
+def _remembered_definition(tok: Any, afresh: bool) -> str | None:
+    """Writing it out takes longer than a step takes on a small dataset."""
+    backend = tok.backend_tokenizer
+    try:
+        settings = _settings(backend)
+    except Exception:  # a component written in Python; tokenizers raises a bare Exception
+        return None
+    if afresh or _definitions.get(tok, (None,))[0] != settings:
+        _definitions[tok] = settings, _definition(backend)
+    return _definitions[tok][1]
+
+
 def _definition(backend: tokenizers.Tokenizer) -> str | None:
     try:
         text: str = backend.to_str()
-    except Exception:  # a component written in Python; tokenizers raises a bare Exception
+    except Exception:  # a decoder written in Python
         return None
     if backend.truncation is None and backend.padding is None:
         return text
@@ -176,11 +191,12 @@ def _definition(backend: tokenizers.Tokenizer) -> str | None:
 
 def _settings(backend: tokenizers.Tokenizer) -> tuple[Any, ...]:
     """What a user can change in a backend that would change its bare ids."""
+    size = backend.get_vocab_size(with_added_tokens=False)
     parts = (backend.normalizer, backend.pre_tokenizer, backend.post_processor)
     return (
         [part.__getstate__() for part in parts if part is not None],
         repr(backend.get_added_tokens_decoder()),
-        backend.get_vocab_size(with_added_tokens=False),
+        [size, *map(backend.id_to_token, range(0, size, size // 32 + 1))],
         [getattr(backend.model, name, None) for name in ("dropout", "unk_token", "max_input_chars_per_word")],
     )
 

@@ -69,6 +69,14 @@ def test_a_steps_fingerprint_follows_its_options_and_its_version(monkeypatch):
     assert Hasher.hash(step) != before
 
 
+def test_a_step_that_reads_the_vocabulary_sees_a_token_added_since_the_last_one():
+    tok = fresh_tokenizer("bert")
+    before = Hasher.hash(hc.Mask(tok))
+    assert Hasher.hash(hc.Mask(tok)) == before
+    tok.add_tokens(["oakelm"])
+    assert "oakelm" in hc.Mask(tok).tok.json
+
+
 def test_shuffled_filtered_and_concatenated_rows_are_read_in_their_order():
     part = Dataset.from_dict({"text": [f"{1 + row % 99} {1 + row // 99}" for row in range(900)], "id": range(900)})
     ds = datasets.concatenate_datasets([part, part.select(range(5, 400)), part]).shuffle(seed=0)

@@ -80,11 +80,14 @@ class Step:
 class TokenizerStep(Step):
     """A step whose first argument is the user's tokenizer, of which it keeps a snapshot."""
 
+    encodes: ClassVar[bool] = True  # false for a step that reads ids, not text
+
     tok: TokenizerSnapshot
 
     def __post_init__(self) -> None:
         require_flags(self)
-        object.__setattr__(self, "tok", TokenizerSnapshot.of(self.tok, vocabulary=self.needs_vocabulary))
+        snapshot = TokenizerSnapshot.of(self.tok, vocabulary=self.needs_vocabulary, encodes=self.encodes)
+        object.__setattr__(self, "tok", snapshot)
 
     @property
     def needs_vocabulary(self) -> bool:

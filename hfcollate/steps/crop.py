@@ -31,6 +31,7 @@ class Crop(TokenizerStep):
     """
 
     row_for_row = True
+    encodes = False
 
     length: int
     _: KW_ONLY

@@ -40,6 +40,7 @@ class FillInMiddle(TokenizerStep):
     """
 
     row_for_row = True
+    encodes = False
 
     rate: float = 0.5
     _: KW_ONLY

@@ -60,6 +60,7 @@ class MaskingStep(TokenizerStep):
     """What `Mask` and `ReplaceLMMask` share."""
 
     row_for_row = True
+    encodes = False
 
     _: KW_ONLY
     unit: str = "token"

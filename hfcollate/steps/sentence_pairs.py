@@ -42,6 +42,8 @@ class SentencePairs(TokenizerStep):
     [22, 23] [0, 1] 0
     """
 
+    encodes = False
+
     length: int
     _: KW_ONLY
     seed: int = 0
