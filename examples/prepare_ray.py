@@ -29,11 +29,12 @@ def cluster(address=None, cpus=None):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         local = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
         loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on any system; Ray reads it when it is imported
-        with mock.patch.dict(os.environ, {} if address else local | loopback):
+        one_core = {"TOKENIZERS_PARALLELISM": "false"}  # Ray runs a worker on each
+        with mock.patch.dict(os.environ, {} if address else local | loopback | one_core):
             import ray
 
             if address:
-                ray.init(address)
+                ray.init(address, runtime_env={"env_vars": one_core})
             else:
                 ray.init("local", num_cpus=cpus, include_dashboard=False, object_store_memory=2**29)
         try:
@@ -42,15 +43,20 @@ def cluster(address=None, cpus=None):
             ray.shutdown()
 
 
-def lines_of(files):
-    """A document a line, as `load_dataset` reads it. Ray's `read_text` would also split at form feeds and U+2028."""
-    lines = []
+def texts_of(files, column):
+    """A Parquet column, or a document a line. Ray's `read_text` would also split at form feeds and U+2028."""
+    texts = []
     for path, data in zip(files["path"].to_pylist(), files["bytes"], strict=True):
+        file = pa.BufferReader(data.as_buffer())
         try:
-            lines += [line.rstrip("\n") for line in io.TextIOWrapper(pa.BufferReader(data.as_buffer()), "utf-8-sig")]
-        except UnicodeDecodeError as error:
-            raise ValueError(f"Can't read {path} as UTF-8 text: {error}") from None
-    return pa.table({"text": pa.array(lines, pa.large_string())})
+            if path.endswith(".parquet"):
+                texts.append(pq.read_table(file, columns=[column]).replace_schema_metadata())
+            else:
+                lines = [line.rstrip("\n") for line in io.TextIOWrapper(file, "utf-8-sig")]
+                texts.append(pa.table({column: pa.array(lines, pa.string())}))
+        except ValueError as error:
+            raise ValueError(f"Can't read {path} as UTF-8 text, or as Parquet with {column!r}: {error}") from None
+    return pa.concat_tables(texts, promote_options="permissive")
 
 
 def prepare(shards, out, tok, length, column="text"):
@@ -69,12 +75,8 @@ def prepare(shards, out, tok, length, column="text"):
             return self.entries
 
     totals = Totals.remote()
-    if all(shard.endswith(".parquet") for shard in shards):
-        texts = ray.data.read_parquet(shards).select_columns([column])
-    else:
-        files, column = ray.data.read_binary_files(shards, include_paths=True), "text"
-        texts = files.map_batches(lines_of, batch_format="pyarrow", batch_size=None)
-
+    files = ray.data.read_binary_files(shards, include_paths=True)
+    texts = files.map_batches(texts_of, fn_args=[column], batch_format="pyarrow", batch_size=None)
     step = hc.fuse(
         hc.Tokenize(tok, column, eos=True),
         hc.Pack(tok, length),

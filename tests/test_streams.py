@@ -29,7 +29,8 @@ TOKENIZE, PACK = hc.Tokenize(TOK, eos=True), hc.Pack(TOK, 8)
 
 def make_texts(count, seed=0):
     draw = random.Random(seed)
-    return [" ".join(str(draw.randint(1, 99)) for _ in range(draw.randint(1, 12))) for _ in range(count)]
+    lengths = [1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12]  # with 8, the cut would move so as not to leave the EOS alone
+    return [" ".join(str(draw.randint(1, 99)) for _ in range(draw.choice(lengths))) for _ in range(count)]
 
 
 TEXTS = make_texts(24)
@@ -117,10 +118,31 @@ def test_without_features_types_may_settle_late_and_keys_may_be_missing():
     assert [(row["input_ids"], row["score"]) for row in found] == [([], None), ([5], 1), ([6], 0.5), ([6], 0.5)]
 
 
-@pytest.mark.parametrize("ids", [[1, "b"], [1, 2, "c"]])
-def test_a_column_of_mixed_types_is_refused_by_name(ids):
-    with pytest.raises(TypeError, match=r"\bid\b.*select_columns"):
-        list(hc.apply(generated({"text": "5", "id": value} for value in ids), TOKENIZE))
+@pytest.mark.parametrize(
+    "values", [[1, "b"], [1, 2, 3, "c"], [{"a": 1}] * 3 + [{"b": [2]}, None], ["a", "b", "c", [1]]]
+)
+def test_without_features_values_of_mixed_types_come_through_as_they_were(values):
+    rows = hc.apply(generated({"text": "5", "meta": value} for value in values), TOKENIZE)
+    assert [row["meta"] for row in rows] == values
+
+
+def test_values_that_do_not_fit_the_declared_features_are_refused_by_name():
+    features = Features({"text": Value("string"), "id": Value("int8")})
+    with pytest.raises(TypeError, match=r"'id'.*select_columns"):
+        list(hc.apply(generated([{"text": "5", "id": "seven"}], features=features), TOKENIZE))
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_generator_may_give_ids_as_lists_arrays_or_tensors(kind):
+    rows = generated({"input_ids": kind([5, 6, 7][:length])} for length in (3, 1, 2, 3))
+    assert documents(hc.apply(rows, PACK)) == {(5, 6, 7): 2, (5,): 1, (5, 6): 1}
+
+
+def test_streams_with_and_without_features_can_be_mixed_after_apply():
+    parts = [stream_of(TEXTS[:10]), generated({"text": text} for text in TEXTS[10:])]
+    parts = [hc.apply(part, TOKENIZE, PACK) for part in parts]
+    mixed = datasets.interleave_datasets(parts, stopping_strategy="all_exhausted_without_replacement")
+    assert documents(hc.live(mixed)) == expected_documents(TEXTS)
 
 
 def test_a_missing_column_is_refused_at_once_or_else_with_the_first_row():
@@ -200,6 +222,7 @@ def halves():
 SOURCES = {
     "arrow": lambda: stream_of(shards=3),
     "generator": lambda: generated({"text": text} for text in TEXTS),
+    "ragged generator": lambda: generated({"text": text, "note": [text, 0.5, None][len(text) % 3]} for text in TEXTS),
     "shuffled": lambda: stream_of(shards=2).shuffle(seed=1, buffer_size=6),
     "filtered": lambda: stream_of().filter(lambda row: len(row["text"]) % 3),
     "mapped": lambda: stream_of().map(lambda batch: {"text": batch["text"][::-1]}, batched=True, batch_size=7),

@@ -178,6 +178,9 @@ def train_as_one_of_two(rank, folder, port):
         "masked, no dispatcher": lambda: train(folder, "bert", masked(), masking, 3, **NO_DISPATCH),
     }
     results = {name: run().training for name, run in runs.items()}
+    with pytest.raises(ValueError) as refusal:
+        train(folder, "llama", hc.live(split_dataset_by_node(packed(), rank, 2)), causal, **NO_DISPATCH)
+    results["split, no dispatcher"] = str(refusal.value)
     if rank == 0:  # it alone collates, and it fails before it would talk to the other
         growing = Dataset.from_dict({"input_ids": [[5] * 3] * 2 + [[5] * 70] * 2}).to_iterable_dataset()
         for name, rows in {"growing": growing, "split": split_dataset_by_node(packed(), 0, 2)}.items():
@@ -227,6 +230,7 @@ def test_what_the_dispatcher_cannot_serve_is_refused_with_the_remedy(ranks):
     assert "one width, 64, and now a row has 70 tokens" in ranks[0]["growing"]
     assert "dispatch_batches" in ranks[0]["growing"]
     assert "Give Trainer the whole stream" in ranks[0]["split"]
+    assert all("Give Trainer the whole stream" in rank["split, no dispatcher"] for rank in ranks)
 
 
 if __name__ == "__main__":

@@ -7,20 +7,27 @@ short last one is filled up from the very first. So all the batches of a pass mu
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from hfcollate.training_loop import fetching_loader, under_dispatcher
 
 _NO_DISPATCH = 'TrainingArguments(accelerator_config={"dispatch_batches": False})'
 
 
+class _Facts(NamedTuple):
+    slices: bool = False
+    joins: bool = False
+    shares: bool = False  # whether accelerate shares the data out among processes, with the dispatcher or without
+
+
 class Dispatch:
     """A collator's knowledge of the dispatcher. It is pickled with it, as a spawned worker can't see the loader."""
 
     def __init__(self) -> None:
-        self._at_pickling = (False, False)
+        self._at_pickling = _Facts()
         self._first_widths: dict[int, int] = {}  # by the stream's id
 
     def __getstate__(self) -> dict[str, Any]:
@@ -29,12 +36,12 @@ class Dispatch:
     @property
     def slices(self) -> bool:
         """Whether each tensor will be sliced along its first axis, which happens in one process too."""
-        return self._facts()[0]
+        return self._facts().slices
 
     @property
     def joins(self) -> bool:
         """Whether this batch will be joined to those of other processes."""
-        return self._facts()[1]
+        return self._facts().joins
 
     def width(self, longest: int, most: int | None, positions: int | None, spare: int, user: str) -> int:
         """The width for a batch whose longest row has `longest` tokens.
@@ -58,24 +65,26 @@ class Dispatch:
         return width
 
     def require_whole_stream(self) -> None:
-        if self.joins and getattr(getattr(_stream(), "_distributed", None), "world_size", 1) > 1:
+        if self._facts().shares and getattr(getattr(_stream(), "_distributed", None), "world_size", 1) > 1:
             raise ValueError(
-                "This stream was split by node, but Trainer reads only the first process's part and shares that out, "
-                "so the other parts would be lost. Give Trainer the whole stream."
+                "This stream was split by node, and Trainer would share each part out again, so that rows would be "
+                "lost. Give Trainer the whole stream."
             )
 
-    def _facts(self) -> tuple[bool, bool]:
+    def _facts(self) -> _Facts:
         loader = fetching_loader()
         if loader is None and torch.utils.data.get_worker_info() is not None:
             return self._at_pickling
         slices = under_dispatcher()
-        return slices, slices and loader.state.num_processes > 1 and not loader.split_batches
+        shares = loader is not None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        return _Facts(slices, slices and loader.state.num_processes > 1 and not loader.split_batches, shares)
 
 
 def _stream() -> Any:
     """The stream that is being read, or the one inside a live view."""
     worker = torch.utils.data.get_worker_info()
     dataset = fetching_loader().dataset if worker is None else worker.dataset
+    dataset = getattr(dataset, "dataset", dataset)  # accelerate's share of it
     return getattr(dataset, "_rows", dataset)
 
 

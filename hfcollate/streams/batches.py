@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Features
 from datasets.arrow_writer import TypedSequence
+from datasets.formatting import PythonFormatter
 from datasets.iterable_dataset import BufferShuffledExamplesIterable, FormattedExamplesIterable
 
 from hfcollate.ragged import offsets_of
@@ -21,8 +22,6 @@ Source = Any  # one of the iterables of which `datasets` builds a stream
 # Smaller tables and Python rows are gathered up to one of these, so that the work for each table doesn't count.
 _PIECE_ROWS = 1024
 _PIECE_BYTES = 2**18
-
-_DECLARE_TYPES = "Give the stream features=Features(...), or keep only the columns that you need with select_columns."
 
 
 class Place(NamedTuple):
@@ -54,7 +53,7 @@ def read_batches(
         yield place, _joined(waiting)
 
 
-def parts_of(source: Source) -> list[Source]:
+def _parts_of(source: Source) -> list[Source]:
     """The iterables that `source` reads from."""
     return [source.ex_iterable] if hasattr(source, "ex_iterable") else list(getattr(source, "ex_iterables", ()))
 
@@ -89,7 +88,7 @@ def _has_exact_state(source: Source) -> bool:
     """A shuffle's state leaves out the rows in its buffer. Such a source is read again from its start instead."""
     if isinstance(source, BufferShuffledExamplesIterable):
         return False
-    return getattr(source, "resumes_exactly", False) or all(map(_has_exact_state, parts_of(source)))
+    return getattr(source, "resumes_exactly", False) or all(map(_has_exact_state, _parts_of(source)))
 
 
 def _arrow_pieces(source: Source, features: Features | None) -> Iterator[pa.Table]:
@@ -109,32 +108,49 @@ def _arrow_pieces(source: Source, features: Features | None) -> Iterator[pa.Tabl
 
 
 def _python_pieces(source: Source, features: Features | None) -> Iterator[pa.Table]:
-    examples, count = (example for _, example in source), 1
-    while rows := list(itertools.islice(examples, count)):
-        table = _table_of(rows, features)
-        yield table
-        count = max(1, min(4 * count, _PIECE_ROWS, len(rows) * _PIECE_BYTES // max(table.nbytes, 1)))
+    """A piece's types, and so its rows' sizes, may depend on where it ends. So only its own rows decide that."""
+    rows: list[dict[str, Any]] = []
+    size = 0
+    for _, row in source:
+        rows.append(row)
+        size += sum([len(cell) for cell in row.values() if isinstance(cell, (str, bytes, list))])
+        if len(rows) >= _PIECE_ROWS or size >= _PIECE_BYTES:
+            yield _table_of(rows, features)
+            rows, size = [], 0
+    if rows:
+        yield _table_of(rows, features)
 
 
 def _table_of(rows: list[dict[str, Any]], features: Features | None) -> pa.Table:
-    arrays = {}
-    for name in features or dict.fromkeys(itertools.chain.from_iterable(rows)):
-        cells = [row.get(name) for row in rows]
-        try:
-            if features is None:
-                arrays[name] = pa.array(TypedSequence(cells))
-            else:
-                arrays[name] = pa.array(TypedSequence(features.encode_column(cells, name), features[name]))
-        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-            raise TypeError(
-                f"The values in the stream's column {name!r} don't fit one type: {error}. {_DECLARE_TYPES}"
-            ) from None
-    return pa.table(arrays)
+    names = features or dict.fromkeys(itertools.chain.from_iterable(rows))
+    return pa.table({name: _array_of([row.get(name) for row in rows], name, features) for name in names})
+
+
+def _array_of(cells: list[Any], name: str, features: Features | None) -> pa.Array:
+    """Typed as `Dataset.from_generator` types it: values that share no type become JSON."""
+    try:
+        if features is None:
+            return pa.array(TypedSequence(cells, on_mixed_types="use_json"))
+        return pa.array(TypedSequence(features.encode_column(cells, name), features[name]))
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise TypeError(
+            f"The values in the stream's column {name!r} don't fit an Arrow type: {error}. Give the stream the right "
+            "features, or keep only the columns that you need with select_columns."
+        ) from None
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:
     """Without features each table has the types of its own values: null where all are missing, say."""
-    try:
-        return pa.concat_tables(tables, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise TypeError(f"A column of the stream changes its type: {error}. {_DECLARE_TYPES}") from None
+    if all(table.schema == tables[0].schema for table in tables):
+        return pa.concat_tables(tables)
+    joined = {}
+    for name in dict.fromkeys(name for table in tables for name in table.column_names):
+        parts = [
+            pa.table({name: table[name] if name in table.column_names else pa.nulls(len(table))}) for table in tables
+        ]
+        if all(part.schema == parts[0].schema for part in parts):
+            joined[name] = pa.concat_tables(parts)[name]
+        else:
+            cells = (PythonFormatter(Features.from_arrow_schema(part.schema)).format_column(part) for part in parts)
+            joined[name] = _array_of(list(itertools.chain.from_iterable(cells)), name, None)
+    return pa.table(joined)

@@ -34,9 +34,21 @@ def apply_to_stream(stream: datasets.IterableDataset, steps: Sequence[Step], bud
     stepped = SteppedRows(stream, steps, budget)
     info = stream.info.copy()
     info.features = stepped.features
-    return datasets.IterableDataset(
+    return AppliedStream(
         stepped, info, stream.split, stream._formatting, copy.copy(stream._distributed), stream._token_per_repo_id
     )
+
+
+class AppliedStream(datasets.IterableDataset):
+    def _resolve_features(self) -> datasets.IterableDataset:
+        """For `interleave_datasets`, which would take ids that it sees as Python lists for int64."""
+        first = None if self.features else next(self.with_format("arrow").iter(1), None)
+        if first is None:
+            return super()._resolve_features()
+        resolved = self.with_format(None)  # a copy
+        resolved._formatting = self._formatting
+        resolved._info.features = datasets.Features.from_arrow_schema(first.schema)
+        return resolved
 
 
 class SteppedRows(_BaseExamplesIterable):
@@ -95,9 +107,11 @@ class SteppedRows(_BaseExamplesIterable):
         return self._state_dict
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
-        formatter = PythonFormatter(self._features, self._tokens)
         for state, rows in self._results(Context()):
             table = write_table(rows)
+            formatter = PythonFormatter(
+                self._features or datasets.Features.from_arrow_schema(table.schema), self._tokens
+            )
             for start in range(state["given"], len(rows), _ROWS_AS_PYTHON):
                 batch = formatter.format_batch(table.slice(start, _ROWS_AS_PYTHON))
                 for cells in zip(*batch.values(), strict=True):
