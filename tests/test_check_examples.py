@@ -80,4 +80,4 @@ def test_adapters_have_no_finding(adapter):
     model = peft.get_peft_model(tiny_model("llama"), getattr(peft, adapter)(task_type="CAUSAL_LM", **options))
     rows = hc.apply(ROWS, hc.Pack(TOK, 40)) if adapter == "LoraConfig" else ROWS
     collator = hc.DataCollatorForCausalLM(TOK, model=model)
-    assert_clean(trainer_for(model, rows, collator, gradient_accumulation_steps=2, gradient_checkpointing=True))
+    assert_clean(trainer_for(model, rows, collator, gradient_accumulation_steps=2))

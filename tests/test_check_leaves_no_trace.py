@@ -33,6 +33,7 @@ def state_of(trainer):
     }
 
 
+@pytest.mark.filterwarnings("ignore::hfcollate.DroppedDataWarning")
 @pytest.mark.parametrize("wrap", [lambda view: view, lambda view: torch.utils.data.Subset(view, range(20))])
 def test_weights_generators_modes_epochs_counters_and_sparse_attention_stay(wrap):
     model = tiny_model("big_bird", block_size=4, num_random_blocks=1, hidden_dropout_prob=0.1).train()

@@ -98,7 +98,7 @@ def packed_batches():
     yield hf.DataCollatorWithFlattening(return_position_ids=False, return_flash_attn_kwargs=True)(list(ROWS))
 
 
-@pytest.mark.parametrize("batch", packed_batches())
+@pytest.mark.parametrize("batch", list(packed_batches()))
 def test_each_way_of_packing_shows_the_same_documents_and_pattern(batch):
     width, view = batch["input_ids"].shape[1], hc.show(batch, TOK, attention=True)
     found = [re.sub(r" ?\[pad ×3] ?", "", line) for line in lines(batch)]

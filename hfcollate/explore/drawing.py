@@ -27,6 +27,7 @@ _TOKEN_STYLE = """
 .hfc mark.t,.hfc mark.t.o{background:#f0962140;font-weight:600;outline:1px solid #d98514;outline-offset:-1px}
 .hfc .t:hover{outline:2px solid currentColor}
 .hfc .t bdi{font-family:monospace;font-size:12px}
+.hfc ruby{white-space:pre}
 .hfc rt{font-size:12px;padding-bottom:3px;text-align:center}
 .hfc .pad,.hfc .gap,.hfc .mark{font-size:12px;padding:1px .45em;margin:0 .3em;white-space:nowrap}
 .hfc .pad{border:1px dashed #888;background:repeating-linear-gradient(135deg,#8883 0 3px,#0000 3px 7px)}
