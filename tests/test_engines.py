@@ -188,6 +188,14 @@ def test_an_engine_loads_once_enough_text_has_come():
         assert spy.call_count == 1
 
 
+@pytest.mark.parametrize(("megabytes", "loads"), [(0.6, 0), (2.2, 1)])
+def test_a_first_call_loads_an_engine_only_if_it_is_large(megabytes, loads):
+    engines.forget()
+    with mock.patch.object(engines, "_load", wraps=engines._load) as spy:
+        engines.encode(load("llama3")[1], pa.array(["ten bytes " * 100] * int(megabytes * 1000)))
+    assert spy.call_count == loads
+
+
 def test_a_worker_loads_an_engine_rather_than_a_copy_of_a_large_tokenizer():
     engines.forget()
     tok, snapshot = load("gpt2")

@@ -20,6 +20,7 @@ __all__ = ["encode", "engine_name", "forget"]
 
 # The tokenizer itself gets through this much text in the time that each engine takes to load.
 REPAYING_BYTES = {"word table": 2**19, "fastokens": 2**21}
+FIRST_CALL_BYTES = 2**21  # a first call may be the only one, and then must repay starting Numba too
 MAX_ENGINES = 4
 _ORACLE_BYTES = 2**22  # in one call: the tokenizer's results take a hundred times the text's memory
 
@@ -54,7 +55,7 @@ def engine_name(tok: TokenizerSnapshot, split_special_tokens: bool = False) -> s
 
     Asking loads the engine, so from here on small inputs get it too.
     """
-    engine = _engine(tok, split_special_tokens, max(REPAYING_BYTES.values())) if tok.json else None
+    engine = _engine(tok, split_special_tokens, max(FIRST_CALL_BYTES, *REPAYING_BYTES.values())) if tok.json else None
     return "tokenizers" if engine is None else engine.name
 
 
@@ -68,14 +69,18 @@ def _engine(tok: TokenizerSnapshot, split_special_tokens: bool, more_bytes: int)
     key = tok.digest, bool(split_special_tokens), tok.id_dtype
     with _lock:
         entry = _entries.pop(key, None)
+        enough = min(REPAYING_BYTES.values())
         if entry is None:
-            # Loading a copy of the tokenizer, as a worker would have to, costs as much as that much text.
-            entry = _Entry(0 if tok.own_backend(split_special_tokens) else len(tok.json or ""))
+            entry = _Entry()
+            if tok.own_backend(split_special_tokens):
+                enough = FIRST_CALL_BYTES
+            else:  # as in a worker: loading a copy of the tokenizer takes as long as its JSON's worth of text
+                entry.bytes_seen = len(tok.json or "")
         _entries[key] = entry
         if len(_entries) > MAX_ENGINES:
             del _entries[next(iter(_entries))]
         entry.bytes_seen += more_bytes
-        if not entry.chosen and entry.bytes_seen >= min(REPAYING_BYTES.values()):
+        if not entry.chosen and entry.bytes_seen >= enough:
             entry.engine, entry.chosen = _load(tok, bool(split_special_tokens)), True
         repaid = entry.engine is not None and entry.bytes_seen >= REPAYING_BYTES[entry.engine.name]
         return entry.engine if repaid else None
