@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from datasets import Dataset, DatasetDict
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import fresh_tokenizer, load_tokenizer, paragraphs, plain_tokenizer
 from tiny_models import tiny_model
@@ -43,6 +43,7 @@ def assert_same(found, total, scored):
 
 
 @settings(max_examples=30)
+@example([[1, 2, 3, 4]], 4, 0, True, None)  # the last window would hold only EOS
 @given(DOCUMENTS, st.integers(2, 12), st.integers(0, 11), st.booleans(), st.sampled_from([None, 1, 3]))
 def test_equals_a_plain_loop_at_any_length_overlap_and_batch_size(documents, length, overlap, join, batch_size):
     overlap %= length
@@ -86,6 +87,7 @@ def test_a_tokenizer_with_bos_opens_each_window_so_every_token_is_scored():
     found = hc.perplexity(model, tok, line, length=4)
     assert_same(found, *plain_loop(model, [tok(line).input_ids[1:]], 4, opening=[tok.bos_token_id]))
     assert (found.unscored, found.bytes) == (0, len(line))
+    assert hc.perplexity(model, tok, [line, "", tok.eos_token], length=4).tokens == found.tokens
 
 
 def test_streams_lists_and_packed_rows_score_as_the_dataset_does():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import datasets
@@ -24,8 +24,10 @@ from hfcollate.explore.untouched import borrowed
 from hfcollate.ragged import Ragged, offsets_of
 from hfcollate.rows import Rows
 from hfcollate.steps.base import Context
+from hfcollate.steps.cutting import Bodies
 from hfcollate.steps.tokenize import Tokenize
 from hfcollate.steps.window import Window
+from hfcollate.tokenizer import TokenizerSnapshot
 
 LONGEST_DEFAULT = 4096  # a whole context of logits would not fit in memory for many models
 CPU_TOKENS, ACCELERATOR_TOKENS = 1024, 4096  # in a batch, unless the caller gives a batch size
@@ -82,7 +84,10 @@ def perplexity(
         )
     batch_size = whole_number("perplexity", "batch_size", batch_size, 1, optional=True)
     length = _window_length(model, facts, whole_number("perplexity", "length", length, 2, optional=True))
-    window = Window(tok, length, overlap=overlap, join=join, score_overlap=False)
+    # Window moves a cut to spare a lone EOS, and published figures cut evenly. So it knows EOS only as a separator.
+    known = TokenizerSnapshot.of(tok, vocabulary=False)
+    even = known if known.eos_id is None else replace(known, eos_id=None, sep_id=known.eos_id)
+    window = Window(even, length, overlap=overlap, join=join, score_overlap=False)
     ds, tokenize = _as_dataset(ds, column), Tokenize(tok, column)
     ledger, nats, rows_read = _Ledger(tok, window), 0.0, 0
     products = quick_products(model)
@@ -97,6 +102,8 @@ def perplexity(
             else:
                 rows = _documents(rows, facts)
                 ledger.add_documents(rows, None)
+            ids = rows.tokens["input_ids"]
+            rows = rows.take(np.flatnonzero(~Bodies.of(ids, known).lack_content(ids, known)))
             inputs, targets = _inputs_and_targets(window.run(rows, Context()))
             ledger.add_targets(targets.values[targets.values != NO_TARGET])
             bar.total = round(ledger.tokens * (len(ds) / rows_read if hasattr(ds, "__len__") else 1))
