@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import datetime
+import inspect
 import pickle
 
 import pytest
@@ -21,13 +23,15 @@ from chat_support import (
     user,
     with_template,
 )
+from datasets.fingerprint import Hasher
 from hypothesis import given
 from hypothesis import strategies as st
 from support import fresh_tokenizer, load_tokenizer
 from transformers import ByT5Tokenizer
 
 import hfcollate as hc
-from hfcollate.steps.chat import offsets
+from hfcollate.steps.chat import labeller, offsets
+from hfcollate.steps.chat import template as template_module
 from hfcollate.steps.chat.template import Renderer
 
 END = "<|im_end|>"
@@ -217,7 +221,7 @@ def test_targets_match_the_rendered_text_when_the_template_rewrites_history():
     assert row["input_ids"] == own_ids(tok, chat)
     assert targets(tok, row) == ["one" + END, "<think>\nsecond\n</think>\n\ntwo" + END]
     assert counts == {
-        "with reasoning or other text that the chat template leaves out": (1, len(tok.encode("first idea")))
+        "with reasoning, tools or other text that the chat template leaves out": (1, len(tok.encode("first idea")))
     }
     assert label(tok, [user("a"), assistant("<think>only</think>"), user("b"), assistant("two")])[0] == END
 
@@ -233,6 +237,55 @@ def test_the_next_roles_token_ends_an_answer_where_the_template_has_no_other():
     tok = with_template(small_tokenizer(), "glm5_3")
     assert label(tok, BASE) == ["</think>4"]
     assert label(tok, [*BASE, user("")]) == ["</think>4<|user|>"]
+
+
+@pytest.mark.parametrize("name", ["glm4moe", "glm5_3"])
+def test_a_last_answer_without_a_stop_token_is_counted_until_the_template_writes_one(name):
+    tok = with_template(small_tokenizer(), name)
+    chats = [
+        [user("x"), assistant("4", reasoning_content="IDEA")],
+        [*BASE, user("")],
+        [*BASE, user("y"), assistant(None)],
+    ]
+    ((reason, count),) = run(hc.TokenizeChat(tok), messages=chats)[1].items()
+    assert "no stop" in reason and count == (1, 0)
+    tok.chat_template += (
+        "{% if messages[-1].role == 'assistant' and not add_generation_prompt %}"
+        "{{ '<|observation|>' if messages[-1].tool_calls else '<|user|>' }}{% endif %}"
+    )
+    calling = [user("x"), assistant("", tool_calls=[call("add", {"a": 1})]), result("add", "2"), assistant("two")]
+    rows, counts = run(hc.TokenizeChat(tok), messages=[chats[0], BASE * 2, calling, calling[:2]])
+    assert not counts and "IDEA" in targets(tok, rows[0])[0]
+    stops = [[answer.rpartition("<|")[2] for answer in targets(tok, row)] for row in rows]
+    assert stops == [["user|>"], ["user|>"] * 2, ["observation|>", "user|>"], ["observation|>"]]
+
+
+@pytest.mark.parametrize("name", ["mistral_nemo", "mistral_7b_v0_3"])
+def test_the_documented_edit_makes_mistral_show_its_system_message(name):
+    tok = with_template(small_tokenizer(), name)
+    tok.chat_template = tok.chat_template.replace("loop.last and system_message", "loop.first and system_message")
+    chat = [system("SYSTEM"), *BASE * 2]
+    assert [answer.strip() for answer in label(tok, chat)] == ["4</s>"] * 2
+    assert tok.apply_chat_template(chat, tokenize=False).count("SYSTEM") == 1
+
+
+def test_the_date_is_that_of_the_steps_making_and_a_new_day_misses_the_cache(monkeypatch):
+    def made_at(day, hour, template):
+        clock = type("Clock", (), {"now": staticmethod(lambda: datetime.datetime(2030, 5, day, hour))})
+        for module in (template_module, labeller):
+            monkeypatch.setattr(module, "datetime", clock)
+        return hc.TokenizeChat(with_template(small_tokenizer(), template))
+
+    steps = [made_at(*time, "llama3_2") for time in ((1, 8), (1, 23), (2, 0))]
+    assert Hasher.hash(steps[0]) == Hasher.hash(steps[1]) != Hasher.hash(steps[2])
+    assert "01 May 2030" in small_tokenizer().decode(run(steps[0], messages=[BASE])[0][0]["input_ids"])
+    assert Hasher.hash(made_at(1, 8, "qwen3")) == Hasher.hash(made_at(2, 8, "qwen3"))
+
+
+def test_the_signatures_show_only_the_documented_options():
+    shared = {"tok", "max_length", "chat_template_kwargs"}
+    assert set(inspect.signature(hc.TokenizeChat).parameters) == shared | {"column", "train_on"}
+    assert set(inspect.signature(hc.TokenizeCompletion).parameters) == shared | {"prompt", "completion"}
 
 
 def test_results_stored_inside_the_assistants_message_are_no_targets():
@@ -364,7 +417,6 @@ def test_the_step_keeps_the_template_that_it_was_made_with(step):
         (lambda: hc.TokenizeChat(smollm2(), train_on="user"), "train_on must be one of"),
         (lambda: hc.TokenizeChat(smollm2(), max_length=0), "max_length"),
         (lambda: hc.TokenizeChat(smollm2(), 512), "column's name"),
-        (lambda: hc.TokenizeChat(smollm2(), template=CHATML), "Set tokenizer.chat_template"),
         (lambda: hc.TokenizeChat(smollm2(), chat_template_kwargs={"add_generation_prompt": True}), "Remove it"),
     ],
 )

@@ -60,6 +60,8 @@ FORMS = {
         assistant([{"type": "text", "text": "4"}]),
     ],
     "a list for each key": {"role": ["user", "assistant"], "content": ["2+2?", "4"]},
+    "ShareGPT's other bots": [SHAREGPT[0], {"from": "bing", "value": "4"}],
+    "a refusal": [BASE[0], assistant(None, refusal="4")],
     "capitals": [{"role": "User", "content": "2+2?"}, {"role": "ASSISTANT", "content": "4"}],
     "null and empty fields": [user("2+2?", tool_calls=None, name=None), assistant("4", tool_calls=[], name=None)],
 }
@@ -200,6 +202,58 @@ def test_a_role_that_only_the_template_knows_is_context():
     assert targets(tok, row) == ['{"name": "add", "parameters": {"a": 1}}<|eot_id|>', "ok<|eot_id|>"]
 
 
+@pytest.mark.parametrize("form", [None, "pandas", "numpy"])
+def test_a_system_column_is_the_system_message_once(form):
+    brief = [system("Be brief."), *BASE]
+    merged = [user("Be brief.\n\n2+2?"), BASE[1]]
+    columns = {"messages": [BASE, brief, merged, BASE, BASE], "system": ["Be brief."] * 3 + [None, ""]}
+    rows = Dataset.from_dict(columns).with_format(form).map(STEP, batched=True).with_format(None)
+    assert rows["input_ids"] == [own_ids(TOK, chat) for chat in (brief, brief, merged, BASE, BASE)]
+    assert [targets(TOK, row) for row in rows] == [["4" + END]] * 5
+
+
+@pytest.mark.parametrize(("cell", "message"), [("Be long.", "another in the column 'system'"), (7, "Rename")])
+def test_a_system_column_that_cannot_be_the_system_message_is_refused(cell, message):
+    with pytest.raises(ValueError, match=message):
+        run(STEP, messages=[[system("Be brief."), *BASE]], system=[cell])
+
+
+@pytest.mark.parametrize(("name", "role"), [("smollm2", "developer"), ("qwen3", "system"), ("gemma3", "system")])
+def test_a_developer_message_becomes_a_system_message_only_if_the_template_would_not_show_it(name, role):
+    tok = with_template(small_tokenizer(), name)
+    (row,), _ = run(hc.TokenizeChat(tok), messages=[[{"role": "developer", "content": "Be brief."}, *BASE]])
+    assert row["input_ids"] == own_ids(tok, [{"role": role, "content": "Be brief."}, *BASE])
+
+
+@pytest.mark.parametrize("column", ["tools", "functions"])
+@pytest.mark.parametrize(("name", "wraps"), [("qwen2_5", False), ("gptoss", True), ("gemma4", True)])
+def test_a_bare_schema_is_wrapped_only_if_the_template_needs_that(column, name, wraps):
+    tok, schema = with_template(small_tokenizer(), name), tool("add", "a")
+    (row,), counts = run(hc.TokenizeChat(tok), messages=[BASE], **{column: [[schema["function"]]]})
+    assert row["input_ids"] == own_ids(tok, BASE, tools=[schema if wraps else schema["function"]]) and not counts
+
+
+def test_tools_that_the_template_leaves_out_are_counted():
+    tok, tools = smollm2(), [tool("add", "a")]
+    rows, counts = run(hc.TokenizeChat(tok), messages=[BASE] * 2, tools=[tools, None])
+    assert rows[0] == rows[1] and list(counts.values()) == [(1, len(tok.encode(json.dumps(tools))))]
+
+
+@pytest.mark.parametrize(
+    ("flag", "wanted"), [("weight", 1.0), ("train", True), ("training", True), ("loss", True), ("masked", False)]
+)
+def test_an_answer_that_is_flagged_as_context_is_no_target(flag, wanted):
+    chat = [user("a"), assistant("one", **{flag: not wanted}), user("b"), assistant("two", **{flag: wanted})]
+    assert targets(TOK, run(STEP, messages=[chat])[0][0]) == ["two" + END]
+
+
+def test_a_missing_answer_is_no_target():
+    rows, counts = run(
+        STEP, pa.table({"messages": [[user("a"), assistant(None)], [user("a"), assistant(None), *BASE]]})
+    )
+    assert [targets(TOK, row) for row in rows] == [["4" + END]] and counts["dropped for having no target"][0] == 1
+
+
 BROKEN = {
     "unknown role": ([{"from": "narrator", "value": "x"}, *SHAREGPT], "message 0 has the role 'narrator'.*Rename"),
     "broken JSON": (json.dumps(BASE)[:-5], "not JSON.*Mend"),
@@ -208,6 +262,9 @@ BROKEN = {
     "texts": (["2+2?", "4"], "message 0 has no role"),
     "a null message": ([BASE[0], None], "message 1 has no role"),
     "another key": ([{"role": "user", "text": "x"}, BASE[1]], "has 'text'.*Rename"),
+    "any other key": ([BASE[0], {"role": "assistant", "body": "4"}], "has 'body'.*Rename"),
+    "Python's notation": (repr(BASE), "to_csv.*to_json"),
+    "a weight as text": ([BASE[0], assistant("4", weight="0")], "weight of message 1.*number"),
     "one message": (BASE[0], "must be a list of messages"),
     "a dict for content": ([BASE[0], assistant({"a": 1})], "content of message 1.*Make it a text"),
     "a call without a name": ([BASE[0], assistant("", tool_calls=[{"function": {}}])], "has no name"),

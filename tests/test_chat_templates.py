@@ -167,9 +167,11 @@ def test_a_system_message_is_there_once_without_labels_or_the_chat_is_refused(na
         with pytest.raises(ValueError, match=r"row 0.*(leaves out message 0|template fails)"):
             run(step, messages=[chat])
         return
-    (row,), _ = run(step, messages=[chat])
-    assert row["input_ids"] == own_ids(tok, chat)
-    assert_only_the_assistants_words(tok, row)
+    rows, _ = run(step, messages=[chat, [{**chat[0], "role": "developer"}, *PLAIN]])
+    assert rows[0]["input_ids"] == own_ids(tok, chat)
+    for row in rows:
+        assert tok.decode(row["input_ids"]).count("SYSTEM-1") == 1
+        assert_only_the_assistants_words(tok, row)
 
 
 @pytest.mark.parametrize("name", FOR_TEXT)

@@ -2,13 +2,16 @@
 
 import copy
 import functools
+import json
 
+import pyarrow as pa
 import pytest
 from chat_support import BASE, assistant, own_ids, run, small_tokenizer, smollm2, targets, user
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
 from support import load_tokenizer
+from transformers import ByT5Tokenizer
 
 import hfcollate as hc
 
@@ -95,3 +98,31 @@ def test_bad_columns_and_tokenizers_are_refused():
     without.eos_token = None
     with pytest.raises(ValueError, match=r"Set tokenizer\.eos_token"):
         hc.TokenizeCompletion(without)
+
+
+def test_a_slow_tokenizer_works():
+    tok = ByT5Tokenizer()
+    ds = Dataset.from_dict({"prompt": ["Answer: ", "é", None, "none"], "completion": ["yes", "山", "a</s>", ""]})
+    rows = hc.apply(ds, hc.TokenizeCompletion(tok))
+    assert rows["input_ids"] == tok(["Answer: yes", "é山", "a"])["input_ids"]
+    assert [targets(tok, row) for row in rows] == [["yes</s>"], ["山</s>"], ["a</s>"]]
+
+
+def test_a_tokenizer_without_offsets_labels_a_token_that_spans_the_boundary():
+    tok, step = completing("gpt2")
+    prompts = pa.array(["Answer: ", "Answer:"])
+    _, first = step._encode_without_offsets(prompts, pa.array(["Answer: yes"] * 2))
+    assert first.tolist() == [tok.tokenize("Answer: yes").index("Ġyes")] * 2
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_messages_written_as_text_are_refused(write):
+    _, step = completing("smollm2")
+    with pytest.raises(ValueError, match=r"messages written as text.*row 1.*Decode"):
+        run(step, prompt=["Make a chat.", write(BASE[:1])], completion=[write(BASE), write(BASE[1:])])
+
+
+def test_a_system_column_joins_a_prompt_of_messages():
+    tok, step = completing("smollm2")
+    (row,), _ = run(step, system=["Be brief."], prompt=[[*BASE, user("2+3?")]], completion=[[assistant("five")]])
+    assert "Be brief." in tok.decode(row["input_ids"]) and targets(tok, row) == ["five<|im_end|>"]

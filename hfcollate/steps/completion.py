@@ -15,7 +15,9 @@ from hfcollate.steps.base import Context
 from hfcollate.steps.chat.labels import labelled_rows, labels_within
 from hfcollate.steps.chat.offsets import encode_with_bounds
 from hfcollate.steps.chat.step import ChatStep
-from hfcollate.steps.encoding import Encoded, end_with_eos
+from hfcollate.steps.encoding import Encoded, Encoder, end_with_eos
+
+_MESSAGES_AS_TEXT = r"""(?s)^\s*\[\s*\{\s*["'](role|from|content)["']\s*:.*\}\s*\]\s*$"""
 
 
 @dataclass(frozen=True)
@@ -54,15 +56,38 @@ class TokenizeCompletion(ChatStep):
             return self.label_chats(replace(rows, other=rows.other | chats), names, "assistant", context)
         prompts, completions = (rows.text(name, self.name).cast(pa.large_string()).fill_null("") for name in names)
         texts = pc.binary_join_element_wise(prompts, completions, pa.scalar("", pa.large_string()))
-        asked, whole = pc.utf8_length(prompts).to_numpy(), pc.utf8_length(texts).to_numpy()
-        bare, found = encode_with_bounds(self.tok, texts, _one_range_a_row(asked, whole))
-        first, last = found.values[::2], found.values[1::2]
+        self._refuse_messages_as_text(rows, prompts, completions)
+        if self.tok.json is None:
+            bare, first = self._encode_without_offsets(prompts, texts)
+            last = bare.lengths
+        else:
+            asked, whole = pc.utf8_length(prompts).to_numpy(), pc.utf8_length(texts).to_numpy()
+            bare, found = encode_with_bounds(self.tok, texts, _one_range_a_row(asked, whole))
+            first, last = found.values[::2], found.values[1::2]
 
         ids = self._framed(bare)
         starts = np.minimum(first + len(self.tok.opening), ids.lengths - 1)  # repeated EOS tokens may have gone
         answers = _one_range_a_row(np.where(first < last, starts, ids.lengths), ids.lengths)
         tokens = {"input_ids": ids, "labels": labels_within(ids, answers)}
         return labelled_rows(self, rows, names, tokens, answers, self.max_length, context)
+
+    def _refuse_messages_as_text(self, rows: Rows, *columns: pa.Array) -> None:
+        both = pc.and_(*(pc.match_substring_regex(column, _MESSAGES_AS_TEXT) for column in columns))
+        if (row := pc.index(both, True).as_py()) >= 0:
+            raise ValueError(
+                f"TokenizeCompletion found messages written as text in {self.prompt!r} and {self.completion!r} of "
+                f"{rows.name_row(row)}, and would train on their brackets and keys. Decode both columns to lists "
+                "first, with json.loads."
+            )
+
+    def _encode_without_offsets(self, prompts: pa.Array, texts: pa.Array) -> tuple[Ragged, np.ndarray]:
+        """Bare ids, and how many of them each prompt has alone too."""
+        encoder = Encoder(self.tok, add_special_tokens=False, split_special_tokens=self.tok.split_special_tokens)
+        alone, bare = encoder.encode(prompts).ids, encoder.encode(texts).ids
+        shared = np.minimum(alone.lengths, bare.lengths)
+        for row, size in enumerate(shared.tolist()):
+            shared[row] = np.flatnonzero(alone[row][:size] != bare[row][:size]).min(initial=size)
+        return bare, shared
 
     def _as_messages(self, rows: Rows, name: str) -> Column:
         """Beside a column of messages, a text is one message."""

@@ -42,7 +42,10 @@ def parse(value: Any, what: str) -> Any:
     try:
         return json.loads(value) if value.strip() else None
     except ValueError as error:
-        raise ChatError(f"{what} is a string but not JSON ({error}): {value!r:.60}. Mend or remove the row.") from None
+        remedy = "Mend or remove the row."
+        if value.startswith(("[{'", "{'")):
+            remedy = "It is Python's notation, as to_csv writes it. Save with to_json, or decode with ast.literal_eval."
+        raise ChatError(f"{what} is a string but not JSON ({error}): {value!r:.60}. {remedy}") from None
 
 
 def require_json(value: Any) -> None:

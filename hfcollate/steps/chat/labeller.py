@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import re
 from collections.abc import Container
 from datetime import datetime
@@ -9,9 +11,9 @@ from typing import Any, NamedTuple
 
 from hfcollate.steps.chat import ChatError
 from hfcollate.steps.chat.control import Controls, any_of
-from hfcollate.steps.chat.messages import Message, read_arguments, read_tools
+from hfcollate.steps.chat.messages import Message, read_arguments, read_tools, wrapped
 from hfcollate.steps.chat.outline import Outline, Slot, stand_in
-from hfcollate.steps.chat.probes import PROBE_TOOL
+from hfcollate.steps.chat.probes import BEFORE, PROBE_TOOL, TOOL_NAME, attempt, say
 from hfcollate.steps.chat.skeleton import Skeleton
 from hfcollate.steps.chat.template import THINK_TAGS, ChatTemplate, Renderer
 from hfcollate.steps.chat.turns import TAG, Turns
@@ -33,18 +35,24 @@ class Labeller:
     def __init__(self, template: ChatTemplate, arguments: dict[str, Any]) -> None:
         self.template = template
         # One clock for the batch, or a template that prints the date could differ from its own skeleton.
-        self.arguments = {"strftime_now": datetime.now().strftime} | arguments
+        now = datetime.now()
+        self.arguments = {"strftime_now": lambda form: template.dates.get(form) or now.strftime(form)} | arguments
         self.words = template.words
         self.cues = re.compile(f"({any_of(template.cues)})")
         untagged = (token for token in template.added_tokens if token.strip() and not re.fullmatch(TAG, token))
         self._tags = re.compile(f"{TAG}|{any_of(token for token in untagged if token in template.default)}")
         self._turns: dict[Any, Turns] = {}
+        self._tool_forms: dict[str, set[str]] = {}
         self._settings: dict[str, Setting] = {}
 
         try:
-            boundaries = self.turns({}, False, None).boundaries
+            usual = self.turns({}, False, None)
         except ChatError:  # it may insist on a system message
-            boundaries = self.turns({}, False, stand_in(0)).boundaries
+            usual = self.turns({}, False, stand_in(0))
+        boundaries = usual.boundaries
+        self.leaves_last_answer_open = bool(
+            usual.ending("user", False).closers and not usual.ending(None, False).closers
+        )
         # Some tokenizers don't flag their role tokens as special. A plain word, or whitespace, controls nothing.
         parting = {token for token in template.added_tokens if token in boundaries and re.search(r"[^\w\s]", token)}
         parting -= {*THINK_TAGS}
@@ -61,6 +69,26 @@ class Labeller:
         if key not in self._settings:
             self._settings[key] = Setting(self, tools, arguments)
         return self._settings[key]
+
+    @functools.cached_property
+    def shows_developer(self) -> bool:
+        """If not, the template needs the role's older name, "system"."""
+        render = Renderer(self.template, None, self.arguments)
+        return BEFORE in attempt(render, [say("developer", BEFORE), say("user"), say("assistant")])
+
+    def tool_forms(self, arguments: dict[str, Any]) -> set[str]:
+        """The forms in which the template shows a tool's schema: "wrapped" as OpenAI's are, or "bare"."""
+        key = repr(arguments)
+        if key not in self._tool_forms:
+            forms = {"wrapped": PROBE_TOOL, "bare": PROBE_TOOL["function"]}
+            self._tool_forms[key] = {
+                form for form, tool in forms.items() if TOOL_NAME in self.offering([tool], arguments)
+            }
+        return self._tool_forms[key]
+
+    def offering(self, tools: list[Any] | None, arguments: dict[str, Any]) -> str:
+        """A tiny chat with these tools."""
+        return attempt(Renderer(self.template, tools, self.arguments | arguments), [say("user"), say("assistant")])
 
     def turns(self, arguments: dict[str, Any], has_tools: bool, system: str | None) -> Turns:
         key = repr(arguments), has_tools, system
@@ -80,22 +108,31 @@ class Setting:
         stored = read_tools(tools) or read_tools(variables.get("tools"))
         self._tools = labeller.controls.hide(stored)
         self._hides_tokens = self._tools != stored
+        self._unshown_tools = ""
+        if self._tools:
+            forms = labeller.tool_forms(self._arguments)
+            if forms == {"wrapped"}:
+                self._tools = [wrapped(tool) for tool in self._tools]
+            elif len(forms) < 2 and len({labeller.offering(them, self._arguments) for them in (stored, None)}) == 1:
+                self._unshown_tools = json.dumps(stored, ensure_ascii=False)
         self._render = Renderer(labeller.template, self._tools, variables)
         self._skeletons: dict[Any, Skeleton] = {}
 
     def mark(self, chat: list[Message], muted: Container[int]) -> Marked:
         """`muted` holds the numbers of the answers that are no targets."""
         finds_markup = self._labeller.finds_markup
+        roles = tuple([message["role"] for message in chat])
+        if "developer" in roles and not self._labeller.shows_developer:
+            return self.mark([{**m, "role": "system"} if m["role"] == "developer" else m for m in chat], muted)
         for message in chat:
             content = message.get("content")
             if len(message) > 2 or type(content) is not str or not content or finds_markup(content):
                 return self._mark_any(chat, muted)
-        if self._hides_tokens:
+        if self._hides_tokens or self._unshown_tools:
             return self._mark_any(chat, muted)
 
         # Plain chats share a skeleton whatever their whitespace, if the template keeps it all or trims it all.
         text = self._render(chat)
-        roles = tuple([message["role"] for message in chat])
         skeleton = self._skeletons.get(roles) or self._plain_skeleton(roles)
         values = [message["content"] for message in chat]
         bounds = skeleton.exact_bounds(text, values, muted)
@@ -109,6 +146,7 @@ class Setting:
         chat = [fit(message, f"message {index}") for index, message in enumerate(chat)]
         hidden = [controls.hide_in(message) for message in chat]
         marked = self._outlined(hidden, self._render(hidden), muted)
+        marked = marked._replace(left_out=self._unshown_tools + marked.left_out)
         if hidden == chat and not self._hides_tokens:
             return marked
         pieces, bounds = controls.reveal(marked.text, marked.bounds)

@@ -16,10 +16,14 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _ALIASES = (
     {"human": "user"}
-    | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
+    | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant")
     | dict.fromkeys(("observation", "function", "function_response"), "tool")
 )
 _TEXT_PARTS = ("text", "input_text", "output_text")
+# With which other tools mark an answer as context only, as OpenAI does with a weight of 0.
+_NO_TARGET_FLAGS = {"train": False, "training": False, "loss": False, "masked": True}
+# A message without content may have these. Any other text in it is probably the content, under another name.
+_KNOWN_FIELDS = frozenset((*REASONING_FIELDS, "name", "id", "tool_call_id", "tools", "tool_responses"))
 
 # Arguments of `apply_chat_template` that would change what is rendered, or that no template gets.
 _RESERVED = frozenset(
@@ -49,15 +53,36 @@ def read_chat(cell: Any, template_words: Container[str]) -> list[Message]:
     ]
 
 
+def with_system(chat: list[Message], system: Any) -> list[Message]:
+    """`chat` after the system prompt that its row keeps in a column, unless the chat starts with that already."""
+    if not isinstance(system, str):
+        raise ChatError(f"its column 'system' holds {system!r:.60}, which is no system prompt. Rename that column.")
+    first = chat[0]
+    if not system.strip() or str(first.get("content")).lstrip().startswith(system.strip()):
+        return chat
+    if first["role"] in ("system", "developer"):
+        raise ChatError("it has one system prompt in its messages and another in the column 'system'. Remove one.")
+    return [{"role": "system", "content": system}, *chat]
+
+
+def wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool's schema inside OpenAI's wrapper."""
+    if "function" in tool or "name" not in tool:
+        return tool
+    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
+
+
 def read_tools(cell: Any) -> list[Any] | None:
     """None for no tools, since some templates announce even an empty list."""
-    tools = parse(cell, "'tools'")
+    tools = parse(cell, "'tools' (or 'functions')")
     if not tools:
         return None
     tools = [parse(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]
     require_json(tools)
     if not all(isinstance(tool, dict) for tool in tools):
-        raise ChatError(f"'tools' must be a list of JSON schemas, not {cell!r:.60}. Mend or remove that column.")
+        raise ChatError(
+            f"'tools' (or 'functions') must hold JSON schemas, not {cell!r:.60}. Mend or remove the column."
+        )
     return tools
 
 
@@ -102,6 +127,8 @@ def _read_message(stored: Any, where: str, template_words: Container[str]) -> Me
             f"{sorted(ROLES)}."
         )
     content = message.pop("content" if "content" in message else "value", None)
+    if not content and message.get("refusal"):  # where OpenAI puts an answer that declines
+        content = message.pop("refusal")
     if given == "function_call":
         content, message["tool_calls"] = None, content
     if content is not None and type(content) is not str:
@@ -110,6 +137,10 @@ def _read_message(stored: Any, where: str, template_words: Container[str]) -> Me
         return {"role": role, "content": content}
 
     require_json(message)
+    if not isinstance(message.get("weight", 1), (int, float)):
+        raise ChatError(f"the weight of {where} is {message['weight']!r:.60}. Make it a number, 0 or 1.")
+    if any(message.get(flag) == value for flag, value in _NO_TARGET_FLAGS.items()):
+        message["weight"] = 0
     calls = parse(message.pop("tool_calls", None) or message.pop("function_call", None), f"the tool call of {where}")
     if calls:
         if role != "assistant":
@@ -121,13 +152,17 @@ def _read_message(stored: Any, where: str, template_words: Container[str]) -> Me
     if content is None and not calls:
         _require_no_stray_text(message, where)
         content = ""
+        if role == "assistant" and not reasoning:  # a missing answer must not teach silence
+            message["weight"] = 0
     return {"role": role, **({} if content is None else {"content": content}), **message}
 
 
 def _require_no_stray_text(message: Message, where: str) -> None:
-    for key in ("text", "message", "Content", "contents", "parts", "utterance"):
-        if key in message:
-            raise ChatError(f"{where} has no 'content', but it has {key!r}. Rename that key to 'content'.")
+    for key, value in message.items():
+        if key not in _KNOWN_FIELDS and value and isinstance(value, (str, list, dict)):
+            raise ChatError(
+                f"{where} has no 'content', but it has {key!r}. Rename that key to 'content', or set the content to ''."
+            )
 
 
 def _read_content(content: Any, role: str, where: str) -> Any:

@@ -20,7 +20,7 @@ def require_offsets(tok: TokenizerSnapshot, user: str) -> None:
     if tok.json is None:
         raise ValueError(
             f"{user} must know which characters each token stands for, and {tok.name} can't tell. Load a fast "
-            "tokenizer, one with a tokenizer.json."
+            "tokenizer, one with a tokenizer.json, or render the chats yourself as texts for TokenizeCompletion."
         )
 
 

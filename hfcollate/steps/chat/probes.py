@@ -16,7 +16,8 @@ CALL_ID = "probe0001"  # Mistral's templates insist on nine characters
 NAME, BEFORE, ANSWER, AFTER, OTHER = map(stand_in, range(1, 6))
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key."}}, "required": ["key"]}
-PROBE_TOOL = {"type": "function", "function": {"name": "probe", "description": "Probe.", "parameters": _PARAMETERS}}
+TOOL_NAME = "probe_tool"
+PROBE_TOOL = {"type": "function", "function": {"name": TOOL_NAME, "description": "Probe.", "parameters": _PARAMETERS}}
 
 _NO_CONTENT: list[Message] = [{}, {"content": ""}, {"content": None}]
 

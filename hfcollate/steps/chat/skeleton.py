@@ -132,7 +132,7 @@ def _check_omissions(slots: Sequence[Slot], shown: set[int]) -> list[int]:
         if slot.message not in kept and (slot.kind == "text" or slot.role == "assistant"):
             raise ChatError(
                 f"the chat template leaves out message {slot.message}, whose role is {slot.role!r}. "
-                "Move its text into another message, or set a tokenizer.chat_template that shows it."
+                "Move its text into a user's message, or set a tokenizer.chat_template that shows it."
             )
     return [number for number in missing if slots[number].kind == "text"]
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,12 +18,16 @@ from hfcollate.steps.chat import ChatError
 from hfcollate.steps.chat.cells import read_cells, to_plain
 from hfcollate.steps.chat.labeller import Labeller, Marked, Setting
 from hfcollate.steps.chat.labels import labelled_rows, labels_within
-from hfcollate.steps.chat.messages import Message, read_arguments, read_chat
+from hfcollate.steps.chat.messages import Message, read_arguments, read_chat, with_system
 from hfcollate.steps.chat.offsets import encode_with_bounds, require_offsets
-from hfcollate.steps.chat.template import ChatTemplate
+from hfcollate.steps.chat.template import ChatSnapshot, ChatTemplate
 from hfcollate.steps.encoding import Encoder
 
-_SETTING_COLUMNS = ("tools", "chat_template_kwargs")
+_SETTING_COLUMNS = ("system", "tools", "functions", "chat_template_kwargs")
+_UNENDED = (
+    "whose last answer teaches the model no stop, because the template writes that token only before another message. "
+    "Make tokenizer.chat_template end a finished chat with it, as docs/chat.md shows"
+)
 _USUAL_COLUMNS = ("messages", "conversations", "conversation")
 
 
@@ -31,19 +35,18 @@ _USUAL_COLUMNS = ("messages", "conversations", "conversation")
 class ChatStep(TokenizerStep):
     """A step that can render messages with the tokenizer's chat template."""
 
+    version: ClassVar[int] = 2
+
     _: KW_ONLY
     max_length: int | None = None
     chat_template_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
-    template: ChatTemplate | None = field(default=None, repr=False, hash=False)  # read from the tokenizer
 
     def __post_init__(self) -> None:
         tok = self.tok
         super().__post_init__()
-        if not isinstance(self.template, ChatTemplate | None):
-            raise TypeError(f"{self.name} takes its template from the tokenizer. Set tokenizer.chat_template instead.")
         if tok is not self.tok:
-            object.__setattr__(self, "template", ChatTemplate.of(tok))
-        require_offsets(self.tok, self.name)
+            known = {item.name: getattr(self.tok, item.name) for item in fields(self.tok)}
+            object.__setattr__(self, "tok", ChatSnapshot(**known, chat_template=ChatTemplate.of(tok)))
         require_int(self, "max_length", 2, optional=True)
         try:
             arguments = read_arguments(to_plain(_with_schemas(self.chat_template_kwargs), keep_nulls=True))
@@ -52,13 +55,15 @@ class ChatStep(TokenizerStep):
         object.__setattr__(self, "chat_template_kwargs", arguments)
 
     def labeller(self) -> Labeller:
-        if self.template is None:
+        template = getattr(self.tok, "chat_template", None)
+        if template is None:
             raise ValueError(
                 f"{self.name} needs a chat template, and this tokenizer has none, or none named 'default'. Load the "
                 "instruction-tuned model's tokenizer, or set tokenizer.chat_template."
             )
+        require_offsets(self.tok, self.name)
         try:
-            return Labeller(self.template, dict(self.chat_template_kwargs or {}))
+            return Labeller(template, dict(self.chat_template_kwargs or {}))
         except ChatError as error:
             raise ValueError(f"{self.name} can't label even a plain chat: {error}") from error.__cause__
 
@@ -70,13 +75,17 @@ class ChatStep(TokenizerStep):
             read_cells(rows.other[name]) if name in rows.other else [None] * len(rows) for name in _SETTING_COLUMNS
         ]
         marked: list[Marked] = []
+        unended = 0
         try:
-            for tools, arguments, *cells in zip(*settings, *parts, strict=True):
-                chat, given = read_chat(cells[-1], labeller.words), 0
+            for system, tools, functions, arguments, *cells in zip(*settings, *parts, strict=True):
+                chat = last = read_chat(cells[-1], labeller.words)
                 if len(cells) > 1:
-                    prompt = read_chat(cells[0], labeller.words)
-                    chat, given = prompt + chat, len(prompt)
-                marked.append(_mark(labeller.setting(tools, arguments), chat, given, train_on))
+                    chat = read_chat(cells[0], labeller.words) + last
+                if system and chat:
+                    chat = with_system(chat, system)
+                setting = labeller.setting(tools or functions, arguments)
+                marked.append(_mark(setting, chat, len(chat) - len(last), train_on))
+                unended += labeller.leaves_last_answer_open and _ends_in_target(chat, marked[-1])
             texts = pa.array([chat.text for chat in marked], pa.large_string())
         except ChatError as error:
             raise ValueError(f"{self.name} can't label {rows.name_row(len(marked))}: {error}") from error.__cause__
@@ -92,6 +101,7 @@ class ChatStep(TokenizerStep):
         typed = {row: chat.pieces for row, chat in enumerate(marked) if chat.pieces}
         ids, answers = encode_with_bounds(self.tok, texts, bounds, typed)
         self._count_left_out([chat.left_out for chat in marked if chat.left_out], context)
+        context.tally.add(self.name, _UNENDED, unended, 0)
         targets = answers
         if train_on == "all":  # nothing predicts the first token; its label also tells Pack not to split the chat
             edges = np.stack([np.minimum(ids.lengths, 1), ids.lengths], axis=1)
@@ -102,7 +112,7 @@ class ChatStep(TokenizerStep):
     def _count_left_out(self, texts: list[str], context: Context) -> None:
         if texts:
             lost = Encoder(self.tok, add_special_tokens=False).encode(pa.array(texts, pa.large_string())).ids
-            reason = "with reasoning or other text that the chat template leaves out"
+            reason = "with reasoning, tools or other text that the chat template leaves out"
             context.tally.add(self.name, reason, len(texts), len(lost.values))
 
 
@@ -114,7 +124,8 @@ class TokenizeChat(ChatStep):
     keeps only the last answer's, and `"all"` trains on every token. A chat over `max_length` ends after its last
     whole answer. A row without a target is dropped and counted. A control token typed in a message stays text.
 
-    The columns `tools` and `chat_template_kwargs` go to the template; the option of that name serves every row.
+    The columns `system`, `tools` and `chat_template_kwargs` go to the template; the option of that name serves
+    every row.
 
     >>> import copy
     >>> tok = copy.deepcopy(tokenizer)
@@ -148,6 +159,10 @@ def _mark(setting: Setting, chat: list[Message], given: int, train_on: str) -> M
         if train_on == "all" or any(message["role"] == "assistant" for message in chat):
             raise
         return Marked("", [])  # it has no target, whatever the template makes of it
+
+
+def _ends_in_target(chat: list[Message], marked: Marked) -> bool:
+    return bool(marked.bounds) and chat[-1]["role"] == "assistant" and not marked.text[marked.bounds[-1] :].strip()
 
 
 def _muted(chat: list[Message], given: int, train_on: str) -> set[int]:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from hfcollate.steps.chat import ChatError, sandbox
 from hfcollate.steps.chat.messages import Message
+from hfcollate.tokenizer import TokenizerSnapshot
 
 THINK_TAGS = ("<think>", "</think>")
+_DATE_FORMAT = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1""")
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,6 +24,7 @@ class ChatTemplate:
     tool_use: str  # for chats with tools; most tokenizers have one template for both
     special_tokens: dict[str, str]
     added_tokens: dict[str, bool]  # whether each is special
+    dates: dict[str, str]  # by format: what the template prints for "now". A cache must not outlive them
 
     @classmethod
     def of(cls, tok: Any) -> ChatTemplate | None:
@@ -27,11 +32,14 @@ class ChatTemplate:
         sources = sources if isinstance(sources, dict) else {"default": sources}
         if not sources.get("default"):
             return None
+        default, tool_use = sources["default"], sources.get("tool_use") or sources["default"]
+        now = datetime.now()
         return cls(
-            sources["default"],
-            sources.get("tool_use") or sources["default"],
+            default,
+            tool_use,
             dict(sorted(tok.special_tokens_map.items())),
             {token.content: token.special for _, token in sorted(tok.added_tokens_decoder.items())},
+            {form: now.strftime(form) for _, form in _DATE_FORMAT.findall(default + tool_use)},
         )
 
     @property
@@ -43,6 +51,13 @@ class ChatTemplate:
     def cues(self) -> frozenset[str]:
         """The tags that the template looks for inside a message."""
         return _constants(self.default)[1] | _constants(self.tool_use)[1] | set(THINK_TAGS)
+
+
+@dataclass(frozen=True, repr=False)
+class ChatSnapshot(TokenizerSnapshot):
+    """A snapshot that has the chat template too."""
+
+    chat_template: ChatTemplate | None = field(default=None, hash=False)
 
 
 class Renderer:
