@@ -21,5 +21,5 @@ def frozen(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     Numba compiles a kernel again for each mix of writable and read-only arguments, and Arrow's are read-only.
     """
     view = np.ascontiguousarray(array, dtype).view()
-    view.setflags(False)
+    view.setflags(write=False)
     return view

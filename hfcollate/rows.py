@@ -162,8 +162,8 @@ class Rows:
             listed = name in self.other and "labels" not in self.tokens and columns.holds_lists(self.other[name])
             if listed and any(row is not None and NO_TARGET in row for row in self.objects(name, user)):
                 raise ValueError(
-                    f"{user} would ignore the column {name!r}, whose {NO_TARGET} shows that it labels tokens. Labels of "
-                    "tokens are lists of integers in a column named 'labels': rename or cast it."
+                    f"{user} would ignore the column {name!r}, whose {NO_TARGET} shows that it labels tokens. "
+                    "Labels of tokens are lists of integers in a column named 'labels': rename or cast it."
                 )
 
     def _require_as_long_as_ids(self, name: str, user: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, SupportsInt
 
 
 class DroppedDataWarning(UserWarning):
@@ -30,7 +30,7 @@ class Tally:
         for entry in entries:
             self.add(*entry)
 
-    def add(self, step: str, reason: str, rows: int, tokens: int) -> None:
+    def add(self, step: str, reason: str, rows: SupportsInt, tokens: SupportsInt) -> None:
         """`reason` finishes the phrase "3 rows ...", as in "dropped for having no content"."""
         if rows or tokens:
             rows_before, tokens_before = self._totals.get((step, reason), (0, 0))

@@ -92,7 +92,7 @@ class TokenizerSnapshot:
             split_special_tokens=bool(getattr(tok, "split_special_tokens", False)),
             json=definition,
             pickled=pickle.dumps(tok) if needs_wrapper else None,
-            _original=(weakref.ref(tok), _settings(backend)) if definition else None,
+            _original=(weakref.ref(tok), _settings(tok.backend_tokenizer)) if definition else None,
         )
 
     def __getstate__(self) -> dict[str, Any]:

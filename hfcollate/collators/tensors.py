@@ -69,7 +69,8 @@ def _require_fit(key: str, values: Any, dtype: str) -> None:
         limits = np.iinfo(dtype)
         if values.min() < limits.min or values.max() > limits.max:
             raise ValueError(
-                f"{key!r} holds values from {values.min()} to {values.max()}, too wide for {dtype}. Choose another dtype."
+                f"{key!r} holds values from {values.min()} to {values.max()}, too wide for {dtype}. "
+                "Choose another dtype."
             )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -68,7 +69,8 @@ class Encoder:
             starts = starts + whole - kept
 
         # A row takes the parts of one template, and nothing from the other's.
-        parts, types, inserted = [], [], []
+        parts, types = [], []
+        inserted: list[int] = []
         for is_pair in (False,) if second is None else (False, True):
             applies = paired == is_pair
             for token, type_id in self.template(is_pair):
@@ -90,7 +92,7 @@ class Encoder:
     def _bare_ids(self, texts: pa.Array) -> tuple[Ragged, Ragged | None]:
         if len(texts) and not self.word_ids:
             return engines.encode(self.tok, texts, self.split_special_tokens), None
-        found = []
+        found: list[Any] = []
         if len(texts):
             backend = self.tok.backend(self.split_special_tokens)
             found = backend.encode_batch(texts.to_pylist(), add_special_tokens=False)
@@ -111,7 +113,7 @@ class Encoder:
     def _encode_with_wrapper(self, first: pa.Array, second: pa.Array | None, paired: np.ndarray) -> Encoded:
         """For a tokenizer that only its own Python code can stand for."""
         tok = self.tok.wrapper()
-        sides = [first.to_pylist(), [] if second is None else second.to_pylist()]
+        sides: list[list[str]] = [first.to_pylist(), [] if second is None else second.to_pylist()]
         keys = ["input_ids", "token_type_ids"] if second is not None else ["input_ids"]
         found: dict[str, list[list[int]]] = {key: [[]] * len(first) for key in (*keys, "word_ids")}
         whole = np.zeros(len(first), np.int64)

@@ -34,7 +34,8 @@ def run_on_batch(batch: Any, run: Run, name: str) -> Any:
     if caller.table is not None:
         batch = caller.table
     elif kind == "LazyBatch":  # inside a function of the user's, which may have edited it
-        batch = {key: batch.pa_table[key] if key in batch.keys_to_format else batch[key] for key in batch}
+        lazy: Any = batch
+        batch = {key: lazy.pa_table[key] if key in lazy.keys_to_format else lazy[key] for key in lazy}
     single_values = isinstance(batch, Mapping) and not all(
         columns.is_sequence(column) or columns.is_arrow(column) for column in batch.values()
     )
