@@ -257,6 +257,7 @@ def test_a_model_that_names_the_list_gets_a_new_one_with_each_batch(tmp_path):
 @pytest.mark.parametrize(
     ("options", "stream", "message"),
     [
+        ({}, False, "full attention for good. Pass model=model"),
         ({"plan": PLAN}, False, "no model="),
         ({"plan": PLAN, "plan_as": "list"}, True, "dispatch_batches"),
         ({"plan": PLAN, "plan_as": "flex"}, True, "dispatch_batches"),
@@ -345,3 +346,10 @@ def test_the_gpu_benchmark_runs_every_case_without_compiling_again(graphs, capsy
     assert [(row[1], row[4]) for row in cells] == [
         (name, "0") for name in (bigbird_gpu.BIGBIRD, bigbird_gpu.DENSE, *bigbird_gpu.FLEX)
     ]
+
+
+@pytest.mark.parametrize("columns", [{}, {"label": [0, 1]}])
+def test_pretraining_on_unmasked_rows_is_refused_naming_mask(columns, tmp_path):
+    model, ds = tiny_model("big_bird", **SPARSE), Dataset.from_dict({"input_ids": [[5, 6], [7]]} | columns)
+    with pytest.raises(ValueError, match=r"needs masked rows.*Mask\(tokenizer\)"):
+        trainer_for(model, tmp_path, collator(model=model), ds).train()

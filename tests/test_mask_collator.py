@@ -122,3 +122,30 @@ def test_the_examples_loss_does_not_grow_with_gradient_accumulation(tmp_path):
         )
         losses.append(trainer.train().training_loss)
     assert losses[1] == pytest.approx(losses[0], rel=0.02)
+
+
+@pytest.mark.parametrize("collator", [hc.DataCollatorForMaskedLM, hc.DataCollatorForBigBird])
+def test_labels_that_were_made_for_a_causal_model_are_refused(collator):
+    talks = Dataset.from_dict({"context": ["w5"], "response": ["w6"]})
+    (long,) = random_rows([40])
+    for rows in (
+        hc.apply(talks, hc.Dialogue(TOK)).to_list(),
+        [{"input_ids": [CLS, 5, 6, SEP], "labels": [-100, -100, 6, SEP]}],
+        [{"input_ids": long, "labels": [-100] * 11 + long[11:-1] + [-100]}],
+    ):
+        with pytest.raises(ValueError, match=r"repeat its input.*Mask\(tokenizer\)"):
+            collator(TOK)(rows)
+
+
+def test_a_short_row_whose_targets_happen_to_stay_is_no_leak():
+    rows = list(hc.live(rows_of([12] * 200), hc.Mask(TOK, replace=(0.5, 0, 0.5))))
+    unchanged = [row for row in rows if MASK not in row["input_ids"]]
+    assert len(unchanged) > 20
+    collator = hc.DataCollatorForMaskedLM(TOK)
+    assert all((collator([row])["labels"] >= 0).sum() == 2 for row in unchanged)
+
+
+def test_a_short_batch_does_not_switch_bigbird_to_full_attention():
+    model = tiny_model("big_bird", block_size=4, num_random_blocks=1)
+    model(**hc.DataCollatorForMaskedLM(TOK, model=model)(list(hc.live(rows_of([5]), hc.Mask(TOK)))))
+    assert model.bert.attention_type == "block_sparse"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -16,13 +15,13 @@ from hfcollate.collators.flat_targets import flat_targets
 from hfcollate.collators.flex_mask import PlanMask, kernel_options
 from hfcollate.collators.isolation import MAX_MASK_VALUES, isolating_inputs
 from hfcollate.collators.masked import DataCollatorForMaskedLM
-from hfcollate.columns import NOT_MODEL_INPUTS
 from hfcollate.options import require_choice
 from hfcollate.ragged import Ragged, count_up
 from hfcollate.rows import Rows
-from hfcollate.training_loop import under_trainer
+from hfcollate.training_loop import in_training, under_trainer
 
 _PICKS = "rand_mask_idx_list"
+_PRETRAINERS = ("ForMaskedLM", "ForPreTraining")
 
 
 @dataclass(eq=False)
@@ -63,39 +62,29 @@ class DataCollatorForBigBird(DataCollatorForMaskedLM):
                 f"{self.name} serves encoders, and {self.model.name} is an encoder-decoder. Use Collator, with "
                 'padding="max_length" and a max_length at which its encoder is sparse.'
             )
-        self._block = self._least = self._mask_layers = 1
+        self._mask_layers = 1
         self._form: str | None = None
+        self._pretrains = self.model is not None and self.for_stock_model and self.model.name.endswith(_PRETRAINERS)
         if self.plan is not None:
             self._follow_plan(self.plan, model)
         elif self.plan_as is not None:
             raise ValueError(f"{self.name}: plan_as={self.plan_as!r} needs a plan. Pass plan=BlockPlan(layers, heads).")
-        elif self.model is not None and self.model.bigbird:
-            self._block, random_blocks = self.model.bigbird
-            self._least = (6 + 2 * random_blocks) * self._block
-            if self.model.max_positions and self.model.max_positions < self._least:
-                raise ValueError(
-                    f"{self.name}: {self.model.name} is sparse only from {self._least:,} tokens, and has "
-                    f"{self.model.max_positions:,} positions. Lower its block_size or num_random_blocks, or build it "
-                    'with attention_type="original_full".'
-                )
-
-    def width(self, longest: int) -> int:
-        multiple = math.lcm(self._block, self.pad_to_multiple_of or 1)
-        return -(-max(super().width(longest), self._least) // multiple) * multiple
 
     def collate(self, rows: Rows) -> Batch:
         rows.ids(self.name)
-        has_targets = self.flat_targets or "labels" in rows.tokens
-        if has_targets:
-            rows = self.masked_rows(rows)
-        else:
-            rows = self.cut(rows.without(*(name for name in NOT_MODEL_INPUTS if name not in self.token_columns)))
+        if self.model is None and self.plan is None and not self.flat_targets and under_trainer():
+            raise ValueError(
+                f"{self.name} must know the model's blocks, or one short batch would switch BigBird to full "
+                "attention for good. Pass model=model."
+            )
+        pretrains = self._pretrains and in_training()
+        has_targets = pretrains or self.flat_targets or "labels" in rows.tokens
+        rows = self.masked_rows(rows) if has_targets else self.cut(self.model_inputs(rows))
         if "prefix_lengths" in rows.documents:
             raise ValueError(f"{self.name} can't take dialogue rows. Use DataCollatorForDialogue.")
         batch = self.pad(rows)
         if self.plan is None:
             batch |= self.attention_inputs(rows, batch)
-            self._require_room(batch["input_ids"].shape[1])
         else:
             batch |= self._plan_inputs(rows, batch, self.plan)
         if self.flat_targets:
@@ -248,12 +237,3 @@ class DataCollatorForBigBird(DataCollatorForMaskedLM):
             position_ids=position_ids,
             allowed=allowed,
         )
-
-    def _require_room(self, width: int) -> None:
-        """Without position ids, padding takes positions too."""
-        most = self.model and self.model.bigbird and self.model.max_positions
-        if most and width > most:
-            raise ValueError(
-                f"{self.name}: whole blocks of {self._block} make this batch {width:,} tokens wide, and the model has "
-                f"{most:,} positions. Cut rows to {most - most % self._block:,} tokens, with Crop or max_length."
-            )
