@@ -166,6 +166,10 @@ def test_each_turn_has_the_tokenizers_own_ids(name, bos, eos):
         (pa.array([["9"], ["5", "6 7"], [], ["8"]])[1:], {}),
         (pa.chunked_array([[["5", "6 7"]], [[], ["8"]]]), {}),
         (["5 [SEP] 6 7", " ", "8"], {"separator": "[SEP]"}),
+        (["5 __eou__ 6 7 __eou__ ", "", "8 __eou__"], {"separator": "__eou__"}),
+        (["5 | 6 7 |", "", "8"], {"separator": "|"}),
+        (["5\n6 7\n", "\n", "8\n\n"], {"separator": "\n"}),
+        (["5 ¶ 6 7 ¶ ", "", "8 ¶"], {"separator": " ¶ "}),
         (pa.array(["5\t6 7", None, "8"]).dictionary_encode(), {"separator": "\t"}),
     ],
 )
@@ -250,3 +254,19 @@ def test_bad_rows_are_refused_with_the_cause(options, data, message):
 def test_impossible_options_fail_at_once(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         hc.Dialogue(TOK, **options)
+
+
+def test_an_eos_that_was_typed_after_a_text_is_not_doubled():
+    tok = load_tokenizer("gpt2")
+    typed, clean = (
+        run(hc.Dialogue(tok), context=[["Hi" + end, "Yes?"]], response=["Tea" + end]) for end in (tok.eos_token, "")
+    )
+    assert typed == clean
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"), [({"labels": [3]}, {}), ({"labels": [[3, 1]]}, {}), ({"label": [3]}, {"label": "good"})]
+)
+def test_a_column_of_the_users_is_never_overwritten(columns, options):
+    with pytest.raises(ValueError, match="would overwrite the column 'label"):
+        run(dialogue(**options), context=["5"], response=["4"], good=[1], **columns)

@@ -144,7 +144,7 @@ def test_prompts_give_the_prefix_and_the_decoders_first_input(style, first, late
 
 def test_a_stray_class_label_is_left_out():
     batch = collate([row | {"label": label} for row, label in zip(stored(), (0, 5), strict=True)])
-    assert list(batch) == ["input_ids", "token_type_ids", "labels", "position_ids", "attention_mask"]
+    assert list(batch) == ["input_ids", "labels", "position_ids", "attention_mask"]
     assert (batch["labels"] != -100).sum(1).tolist() == [3, 2]
 
 
@@ -170,6 +170,7 @@ def test_rows_that_would_mislead_a_model_are_refused():
         (masked, {}, "bidirectional=True"),
         (stored(), {"bidirectional": True}, "labels=False"),
         (stored(hc.SwapResponses()), {"bidirectional": True}, "labels=False"),
+        ([WORKED[0] | {"labels": WORKED[0]["input_ids"]}], {"bidirectional": True}, "repeat its input"),
         (stored(), {"max_length": 8}, "Give Dialogue that max_length"),
         (stored(hc.Pack(TOK, 99)), {"latent": True}, "Leave out Pack"),
         ([{"input_ids": [3] * 50_000, "prefix_lengths": 5}], {"latent": True}, "the limit is"),
@@ -190,3 +191,10 @@ def test_rows_that_would_mislead_a_model_are_refused():
 def test_impossible_options_fail_at_once(options, message):
     with pytest.raises(ValueError, match=message):
         hc.DataCollatorForDialogue(TOK, **options)
+
+
+def test_without_a_model_types_go_only_where_the_tokenizer_or_an_option_expects_them():
+    assert "token_type_ids" not in hc.DataCollatorForDialogue(load_tokenizer("gpt2"))(stored())
+    assert hc.DataCollatorForDialogue(load_tokenizer("bert"))(stored())["token_type_ids"].any()
+    assert collate(stored(), token_columns=["token_type_ids"])["token_type_ids"].any()
+    assert collate(stored(), rename={"token_type_ids": "segments"})["segments"].any()

@@ -239,3 +239,30 @@ def test_the_example_reads_a_users_file(tmp_path):
     options = ["--column", "src", "--response", "tgt", "--separator", "[SEP]"]
     run, _ = run_example("train_dialogue", "--steps", 1, "--data", file, *options)
     assert run.train_dataset[0]["role_ids"] == [0, 0, 0, 0, 1, 1, 1, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [f"{body}ForSequenceClassification" for body in ("Bert", "Roberta", "ModernBert", "Llama")]
+    + ["BertForNextSentencePrediction"],
+)
+def test_a_stock_ranker_sees_the_response_with_default_options(name):
+    model, ds = tiny_model(name, pad_token_id=0), rows(hc.SwapResponses())
+    batch = batch_for(model, ds)
+    before = logits(model, batch)
+    batch["input_ids"][0, ds[0]["attention_mask"]["prefix_lengths"][0] + 1] = 50
+    assert (logits(model, batch) - before)[0].abs().max() > 1e-4
+
+
+def test_a_next_sentence_head_that_could_not_see_the_response_is_refused():
+    with pytest.raises(ValueError, match=r"hides the response.*bidirectional=True"):
+        batch_for(tiny_model("BertForPreTraining"), rows(hc.SwapResponses()))
+
+
+def test_a_batch_that_happens_to_hold_only_negatives_does_not_end_the_training(tmp_path):
+    model = tiny_model("llama")
+    settings = TrainingArguments(tmp_path, num_train_epochs=1, per_device_train_batch_size=1, use_cpu=True)
+    run = Trainer(model, settings, hc.DataCollatorForDialogue(TOK, model=model), rows(hc.SwapResponses()))
+    with pytest.warns(hc.DroppedDataWarning, match="no target"):
+        assert run.train().training_loss > 0
+    assert all(weight.isfinite().all() for weight in model.parameters())

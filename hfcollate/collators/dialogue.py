@@ -10,12 +10,13 @@ import numpy as np
 
 from hfcollate.collators import padding, plato
 from hfcollate.collators.base import Batch, Collator
+from hfcollate.collators.masked import require_hidden_targets
 from hfcollate.collators.model_facts import ModelFacts
 from hfcollate.columns import DOCUMENT_COLUMNS, NO_TARGET, NOT_MODEL_INPUTS
 from hfcollate.ragged import count_up
 from hfcollate.rows import Rows
 from hfcollate.steps.dialogue_rows import generation_labels, ranking_labels, require_generation_labels, with_prefixes
-from hfcollate.training_loop import under_trainer
+from hfcollate.training_loop import in_training, under_trainer
 
 _STORED = ("input_ids", "token_type_ids", "position_ids", "role_ids", "turn_ids")
 _CLASSIFIERS = ("ForSequenceClassification", "ForNextSentencePrediction")
@@ -25,8 +26,9 @@ _CLASSIFIERS = ("ForSequenceClassification", "ForNextSentencePrediction")
 class DataCollatorForDialogue(Collator):
     """Batches rows that `Dialogue` made, so that a prefix is read both ways and a response from left to right.
 
-    By default it gives `input_ids`, `token_type_ids`, `position_ids`, `labels` and the 4D `attention_mask` with
-    which a stock model is a prefix LM. `bidirectional` lets every token see its whole row, for ranking and `Mask`.
+    By default it gives `input_ids`, `position_ids`, `labels` and the 4D `attention_mask` with which a stock model
+    is a prefix LM, and `token_type_ids` if it has a table for them. `bidirectional` lets every token see its whole
+    row, for ranking and `Mask`; a stock encoder that only classifies always gets that.
 
     `flat_targets` adds PLATO's `tgt_label`, `tgt_pos` and `label_pos`, and, unless `model` is a stock one, gives
     PLATO's `generation_mask`. `latent` counts a slot before each row in masks and flat indices, and adds
@@ -49,9 +51,11 @@ class DataCollatorForDialogue(Collator):
         if self.flat_targets or self.latent:
             self.padding_side = self.padding_side or "right"
         super().__post_init__()
-        self.causal = not self.bidirectional  # type: ignore[misc]
         self._stock = self.for_stock_model and not self._model_names("generation_mask")
         self._classifies = self._stock and self.model is not None and self.model.name.endswith(_CLASSIFIERS)
+        if self._classifies and self.model is not None and not self.model.causal and not self.latent:
+            self.bidirectional = True  # it ranks from the first token, from which a prefix mask hides the response
+        self.causal = not self.bidirectional  # type: ignore[misc]
         self._plato_masks = self.latent or (self.flat_targets and not self._stock)
         if self.bow and not self.latent:
             raise ValueError(f"{self.name}: the bag of words is predicted from the latent slot. Add latent=True.")
@@ -83,6 +87,8 @@ class DataCollatorForDialogue(Collator):
         rows = rows.without(*(name for name in rows.tokens if self._is_unused(name)))
         rows.require_aligned(self.name)
         self._require_fit(rows)
+        if self._plato_masks:
+            plato.require_unpacked(rows, self.name)
         lengths, prefixes = (rows.documents[name].values for name in ("seq_lengths", "prefix_lengths"))
         prompts = not self.bidirectional and "labels" not in rows.tokens and bool((lengths - prefixes == 1).all())
         if prompts and self._plato_masks:
@@ -122,7 +128,7 @@ class DataCollatorForDialogue(Collator):
             rows = rows.with_tokens(labels=generation_labels(ids, lengths, prefixes, true))
         if ranks or "labels" not in rows.tokens:
             return rows
-        if "label" in rows.other and (rows.tokens["labels"].values == NO_TARGET).all():
+        if "label" in rows.other and (rows.tokens["labels"].values == NO_TARGET).all() and not in_training():
             raise ValueError(
                 f"{self.name} got a batch of only negatives, and nothing here ranks them, so the loss would be NaN. "
                 "Leave out SwapResponses or filter them out; or, for a ranking head, pass flat_targets=True."
@@ -130,20 +136,17 @@ class DataCollatorForDialogue(Collator):
         return self.keep_rows_with_targets(rows)
 
     def _require_masks(self, rows: Rows, model: ModelFacts | None) -> None:
-        labels, lengths = rows.tokens.get("labels"), rows.documents["seq_lengths"].values
-        if labels is None:
-            wrong = model is not None and "labels" in model.inputs and not self._takes_ranking_label()
-        else:  # a mask never selects every token of a response, with its EOS, and leaves them all unchanged
-            targets, prefixes = labels.values != NO_TARGET, rows.documents["prefix_lengths"].values
-            ended = targets[np.cumsum(lengths) - 1]
-            whole = generation_labels(rows.ids(self.name), lengths, prefixes, ended).values
-            wrong = bool(ended.any()) and np.array_equal(labels.values, whole)
-        if wrong:
+        masked = "labels" in rows.tokens
+        if masked:
+            require_hidden_targets(rows, self.tok, self.name)
+        if model is None or "labels" not in model.inputs:
+            return
+        if not masked and not self._takes_ranking_label():
             raise ValueError(
-                f"{self.name}: with bidirectional=True a token can't be both seen and predicted, and these rows are "
-                "not masked. Make them with Dialogue(tokenizer, labels=False), then live(ds, Mask(tokenizer))."
+                f"{self.name}: with bidirectional=True the targets are those of Mask, and these rows are not masked. "
+                "Pass the dataset as live(ds, Mask(tokenizer))."
             )
-        if labels is not None and model is not None and "labels" in model.inputs and not self._compares_in_place():
+        if masked and not self._compares_in_place():
             raise ValueError(
                 f"{self.name}: {model.name} predicts each next token, so it can't learn from masks. Leave out Mask "
                 "and bidirectional=True, or load the model with AutoModelForMaskedLM."
@@ -159,34 +162,17 @@ class DataCollatorForDialogue(Collator):
         return self.attention_inputs(replace(rows, documents={}), batch) | {"position_ids": positions}
 
     def _plato_inputs(self, rows: Rows, batch: Batch) -> Batch:
-        self._require_unpacked(rows)
-        lengths, prefixes = (rows.documents[name].values + self.latent for name in ("seq_lengths", "prefix_lengths"))
-        width = batch["input_ids"].shape[1] + self.latent
-        inputs = {"position_ids": self._positions(rows, batch)}
-        if not self.bidirectional:
-            inputs |= self._plato_mask("generation_mask", lengths, prefixes, width)
-        if self.bidirectional or self.latent:
-            inputs |= self._plato_mask("recognition_mask" if self.latent else "attention_mask", lengths, lengths, width)
-        return inputs
-
-    def _plato_mask(self, key: str, lengths: np.ndarray, prefixes: np.ndarray, width: int) -> Batch:
-        """One that `dtypes` wants as bool is written so at once, in a quarter of the memory."""
-        dtype = np.bool_ if (self.dtypes or {}).get(key) == "bool" else np.float32
-        return {key: plato.visibility(lengths, prefixes, width, dtype)}
+        width = batch["input_ids"].shape[1]
+        masks = plato.masks(rows, width, self.latent, bidirectional=self.bidirectional, dtypes=self.dtypes or {})
+        return {"position_ids": self._positions(rows, batch)} | masks
 
     def _plato_prompts(self, rows: Rows) -> Batch:
         """The prefixes, and each response's BOS apart as the first input of the decoding loop."""
-        self._require_unpacked(rows)
-        ids, prefixes = rows.ids(self.name), rows.documents["prefix_lengths"].values.astype(np.int64)
-        positions = rows.tokens["position_ids"].values[ids.ends - 1] if "position_ids" in rows.tokens else prefixes
-        first = {"tgt_ids": ids.values[ids.ends - 1], "tgt_pos": positions}
-        heads = padding.keep_heads(replace(rows, documents={}), prefixes)
+        heads = padding.keep_heads(replace(rows, documents={}), rows.documents["prefix_lengths"].values)
         batch = self.pad(heads)
-        width, seen = batch["input_ids"].shape[1] + self.latent, prefixes + self.latent
-        mask = plato.visibility(seen, seen, width)
-        batch |= {"position_ids": self._positions(heads, batch), "generation_mask": mask}
-        batch |= {key: values.astype(np.int64).reshape(-1, 1) for key, values in first.items()}
-        return batch | {"tgt_generation_mask": mask[:, :1].copy()} | self.stacked(rows, classes=False)
+        batch["position_ids"] = self._positions(heads, batch)
+        batch |= plato.prompt_keys(rows, batch["input_ids"].shape[1], self.latent, self.dtypes or {})
+        return batch | self.stacked(rows, classes=False)
 
     def _positions(self, rows: Rows, batch: Batch) -> np.ndarray:
         """The rows' own positions, or else 0, 1, 2..., with 0 under the padding."""
@@ -209,6 +195,11 @@ class DataCollatorForDialogue(Collator):
             places = plato.label_positions(rows.ids(self.name).lengths, width, self.latent, last=not self.bidirectional)
             keys = {"label": label.reshape(-1, 1), "label_pos": places}
         if self._model_names("next_sentence_label"):
+            if self._stock and not self.bidirectional:
+                raise ValueError(
+                    f"{self.name}: this model ranks from a row's first token, from which the prefix mask hides the "
+                    "response. Pass bidirectional=True, with Dialogue(tokenizer, labels=False) and Mask(tokenizer)."
+                )
             return keys | {"next_sentence_label": 1 - label}  # BERT's head says 0 for a true continuation
         if model is not None and self._classifies:
             return keys | {"labels": 1 - label if model.name.endswith("ForNextSentencePrediction") else label}
@@ -227,6 +218,10 @@ class DataCollatorForDialogue(Collator):
     def _is_unused(self, name: str) -> bool:
         if name in self.token_columns or self._model_names(name):
             return False
+        if name == "token_type_ids" and self.model is None:  # GPT-2 would read them as words
+            return not (
+                self.tok.gives_type_ids or self.bidirectional or self._plato_masks or name in (self.rename or {})
+            )
         return name in NOT_MODEL_INPUTS or (self._stock and name in ("role_ids", "turn_ids"))
 
     def _for_models_names(self, batch: Batch) -> Batch:
@@ -250,13 +245,6 @@ class DataCollatorForDialogue(Collator):
             raise ValueError(
                 f"{self.name} got a row that needs {needed:,} positions, and the model has {most:,}. "
                 f"Give Dialogue max_length={most}."
-            )
-
-    def _require_unpacked(self, rows: Rows) -> None:
-        if len(rows.documents["seq_lengths"].values) > len(rows):
-            raise ValueError(
-                f"{self.name}: PLATO's masks and latent slot serve one dialogue a row, and these rows are packed. "
-                "Leave out Pack, or pass a stock model as model=."
             )
 
     def _arrays(self, features: Any) -> Batch:

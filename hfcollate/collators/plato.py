@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,44 @@ import numpy as np
 from hfcollate.collators.flat_targets import flat_targets
 from hfcollate.collators.isolation import MAX_MASK_VALUES
 from hfcollate.jit import frozen, kernel
+from hfcollate.rows import Rows
 
 _MAX_SPARE_BYTES = 2**26
 _spare: collections.deque[np.ndarray] = collections.deque(maxlen=4)
+
+
+def require_unpacked(rows: Rows, user: str) -> None:
+    if len(rows.documents["seq_lengths"].values) > len(rows):
+        raise ValueError(
+            f"{user}: PLATO's masks and latent slot serve one dialogue a row, and these rows are packed. "
+            "Leave out Pack, or pass a stock model as model=."
+        )
+
+
+def masks(rows: Rows, width: int, slots: int, *, bidirectional: bool, dtypes: Mapping[str, str]) -> dict[str, Any]:
+    lengths, prefixes = (rows.documents[name].values + slots for name in ("seq_lengths", "prefix_lengths"))
+    both_ways = {"attention_mask": lengths} if bidirectional else {"generation_mask": prefixes}
+    if slots:
+        both_ways["recognition_mask"] = lengths
+    return {key: visibility(lengths, seen, width + slots, _dtype(dtypes, key)) for key, seen in both_ways.items()}
+
+
+def prompt_keys(rows: Rows, width: int, slots: int, dtypes: Mapping[str, str]) -> dict[str, Any]:
+    """For rows that end in their response's BOS: the mask of what stands before it, and the decoder's first input."""
+    ids, prefixes = rows.tokens["input_ids"], rows.documents["prefix_lengths"].values
+    positions = rows.tokens["position_ids"].values[ids.ends - 1] if "position_ids" in rows.tokens else prefixes
+    mask = visibility(prefixes + slots, prefixes + slots, width + slots, _dtype(dtypes, "generation_mask"))
+    return {
+        "generation_mask": mask,
+        "tgt_ids": ids.values[ids.ends - 1].astype(np.int64)[:, None],
+        "tgt_pos": positions.astype(np.int64)[:, None],
+        "tgt_generation_mask": mask[:, :1].copy(),
+    }
+
+
+def _dtype(dtypes: Mapping[str, str], key: str) -> Any:
+    """A mask that is wanted as bool is written so at once, in a quarter of the memory."""
+    return np.bool_ if dtypes.get(key) == "bool" else np.float32
 
 
 def visibility(lengths: np.ndarray, prefixes: np.ndarray, width: int, dtype: Any = np.float32) -> np.ndarray:
@@ -48,9 +84,8 @@ def _recycled(size: int) -> np.ndarray:
         block = None
     if block is None or len(block) < size:
         block = np.empty(size, np.uint8)
-    lent = np.frombuffer(
-        block.data, np.uint8, size
-    )  # through a memoryview, so that its views refer to it, not to block
+    # Through a memoryview, so that its views refer to it and not to the block.
+    lent = np.frombuffer(block.data, np.uint8, size)
     weakref.finalize(lent, _spare.append, block)
     return lent
 

@@ -55,6 +55,7 @@ class Dialogue(TokenizerStep):
     labels         -100 -100 -100 -100 -100 -100 -100   21   22    0
     """
 
+    version = 2
     row_for_row = True
 
     context: str = "context"
@@ -129,6 +130,9 @@ class Dialogue(TokenizerStep):
         return [eos[0], bos[0]]
 
     def run(self, rows: Rows, context: Context) -> Rows:
+        roles = self.roles if isinstance(self.roles, str) else None
+        consumed = (self.context, self.response, self.knowledge, self.label, roles)
+        self._refuse_overwriting(rows.without(*consumed))
         bare, parts = self._encode(rows)
         given_roles = self._read_roles(rows, parts["context"].counts(len(rows)))
         true = np.ones(len(rows), bool) if self.label is None else ranking_labels(rows, self.label, self.name)
@@ -145,13 +149,19 @@ class Dialogue(TokenizerStep):
         if self.response is not None and self.labels:
             tokens["labels"] = generation_labels(ids, ids.lengths, prefixes, true & ~silent)
 
-        roles = self.roles if isinstance(self.roles, str) else None
-        rows = rows.tokenized((self.context, self.response, self.knowledge, self.label, roles), tokens)
+        rows = rows.tokenized(consumed, tokens)
         other = rows.other if self.label is None else rows.other | {"label": pa.array(true.astype(np.int64))}
         documents = {"seq_lengths": Ragged(ids.lengths, each), "prefix_lengths": Ragged(prefixes, each)}
         rows = replace(rows, documents=documents, other=other)
         # Under `live` each row must stay. The collator then finds it without a target.
         return rows if context.epoch is not None else self.drop(rows, silent, "dropped for having no response", context)
+
+    def _refuse_overwriting(self, rest: Rows) -> None:
+        """Labels of an earlier tokenization go with it; a class or a list of dialogue acts must not."""
+        own = rest.other if "input_ids" in rest.tokens else rest.names
+        for name, written in (("labels", self.labels and self.response), ("label", self.label)):
+            if written and name in own:
+                raise ValueError(f"Dialogue would overwrite the column {name!r}. Rename it, or remove it.")
 
     def _encode(self, rows: Rows) -> tuple[np.ndarray, dict[str, Turns]]:
         """The ids of all the texts, from one call, and where each part's texts stand among them."""
@@ -163,7 +173,8 @@ class Dialogue(TokenizerStep):
             found["response"] = responses, np.ones(len(rows), np.int64)
         encoder = Encoder(self.tok, add_special_tokens=False, split_special_tokens=self.tok.split_special_tokens)
         bare = encoder.encode(pa.concat_arrays([texts for texts, _ in found.values()])).ids
-        parts, first, lengths = {}, 0, bare.lengths
+        typed_eos = bare.holds_at(bare.ends - 1, bare.lengths, (self._delimiters()[0],))  # each text gets exactly one
+        parts, first, lengths = {}, 0, bare.lengths - typed_eos
         for name, (texts, counts) in found.items():
             own = slice(first, first := first + len(texts))
             parts[name] = Turns.of(bare.starts[own], lengths[own], counts, last_first=name == "context")

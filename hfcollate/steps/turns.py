@@ -37,6 +37,9 @@ def read_turns(rows: Rows, name: str, separator: str | None, user: str) -> tuple
             )
         if separator is None:
             return texts.drop_null(), texts.is_valid().to_numpy(zero_copy_only=False).astype(np.int64)
+        # Many files end each turn with the separator, the last one too.
+        ending = _literal(separator.rstrip() or separator) + r"\s*$"
+        texts = pc.replace_substring_regex(texts, ending, "", max_replacements=1)
         column = pc.split_pattern(texts, separator)
         return pc.utf8_trim_whitespace(column.flatten()), _counts(column)
     if pa.types.is_struct(column.type.value_type):
@@ -46,6 +49,11 @@ def read_turns(rows: Rows, name: str, separator: str | None, user: str) -> tuple
         )
     texts = replace(rows, other={name: column.flatten()}).text(name, user)
     return texts.cast(pa.large_string()).fill_null(""), _counts(column)
+
+
+def _literal(text: str) -> str:
+    """For Arrow's regular expressions, which refuse some of the escapes that `re.escape` writes."""
+    return "".join(rf"\x{{{ord(char):X}}}" for char in text)
 
 
 def _counts(column: pa.Array) -> np.ndarray:
