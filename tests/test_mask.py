@@ -257,3 +257,9 @@ def test_rows_that_have_labels_are_refused(labels):
 def test_an_id_of_another_tokenizer_is_refused_with_its_row(stranger):
     with pytest.raises(ValueError, match=f"id {stranger} in row 1"):
         masked(hc.Mask(TOK), [[5], [6, stranger]])
+
+
+def test_a_rows_class_stays_and_dialogue_rows_get_their_own_remedy():
+    assert masked(hc.Mask(TOK), [[5, 6]], label=[3])["label"] == [3]
+    with pytest.raises(ValueError, match="labels=False"):
+        hc.apply(Dataset.from_dict({"context": ["w5"], "response": ["w6"]}), hc.Dialogue(TOK), hc.Mask(TOK))

@@ -181,3 +181,22 @@ def test_the_examples_loss_falls_on_stored_rows_with_some_titles_and_blanks(tmp_
 def test_bad_options_and_rows_are_refused_with_the_remedy(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("name", ["label", "labels", "id"])
+def test_a_rows_class_or_id_stays_in_the_row_and_out_of_the_batch(name):
+    ds = rows_of([9, 5])
+    classed = ds.add_column(name, [1, 0])
+    assert hc.apply(classed, hc.ReplaceLMMask(TOK))[name] == [1, 0]
+    batch, plain = (batch_of(TOK, rows, hc.ReplaceLMMask(TOK)) for rows in (classed, ds))
+    assert batch.keys() == KEYS and all(torch.equal(batch[key], plain[key]) for key in KEYS)
+
+
+def test_a_rows_number_goes_to_a_model_that_names_it():
+    class Weighted(torch.nn.Module):
+        def forward(self, weight, **views):
+            return weight
+
+    ds = rows_of([9, 5]).add_column("weight", [0.5, 2.0]).add_column("id", [1, 2])
+    batch = batch_of(TOK, ds, hc.ReplaceLMMask(TOK), model=Weighted())
+    assert batch.keys() == KEYS | {"weight"} and batch["weight"].tolist() == [0.5, 2.0]

@@ -50,7 +50,10 @@ class DataCollatorForReplaceLM(Collator):
         types = batch.pop("token_type_ids") if "token_type_ids" in batch else np.zeros_like(mask)
         batch |= {"enc_attention_mask": mask, "dec_attention_mask": mask.copy()}
         batch |= {"enc_token_type_ids": types, "dec_token_type_ids": types.copy()}
-        return batch | self.stacked(rows, classes=False)
+        # A model for these keys is the user's own, and would refuse a passage's id.
+        named = self.model.inputs if self.model else ()
+        unnamed = (name for name in rows.other if name not in named and name not in (self.rename or {}))
+        return batch | self.stacked(rows.without(*unnamed), classes=False)
 
     def _with_true_ids(self, rows: Rows) -> Rows:
         """The views, with `input_ids` and `token_type_ids` as they were before masking."""

@@ -38,6 +38,11 @@ class Mask(MaskingStep):
         super().__post_init__()
 
     def run(self, rows: Rows, context: Context) -> Rows:
+        if "labels" in rows.other:
+            raise ValueError(
+                f"{self.name} got rows that already have the column 'labels', and would overwrite it. Keep a class "
+                "with ds.rename_column('labels', 'label'), or use ds.remove_columns('labels')."
+            )
         rows = self.unlabelled(rows)
         units, most = self.units(rows, context), self.max_predictions or MAX_LENGTH
         # A word that is longer than a short row's budget would otherwise never be learned there.

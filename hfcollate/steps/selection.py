@@ -84,12 +84,16 @@ class MaskingStep(TokenizerStep):
         return self.unit == "word" or self.replace[1] > 0
 
     def unlabelled(self, rows: Rows) -> Rows:
-        """`rows`, aligned. Ones that have labels are refused."""
+        """`rows`, aligned. Ones whose tokens have labels are refused."""
         for name in ("labels", "enc_labels"):
-            if name in rows.tokens or name in rows.other:
+            if name in rows.tokens:
+                remedy = (
+                    f"If they are masked, start from the rows before masking; else use ds.remove_columns({name!r})."
+                )
+                if "prefix_lengths" in rows.documents:
+                    remedy = "Make dialogue rows with Dialogue(tokenizer, labels=False), and mask them once."
                 raise ValueError(
-                    f"{self.name} got rows that already have the column {name!r}, and would overwrite it. If they "
-                    f"are masked, start from the rows before masking; otherwise use ds.remove_columns({name!r})."
+                    f"{self.name} got rows that already have the column {name!r} for their tokens. {remedy}"
                 )
         return self.aligned(rows)
 
