@@ -37,6 +37,7 @@ _UNSPACED = re.compile(
 _RESERVED = re.compile(r"[\[<]\|?(unused|reserved|extra_id|placeholder|dummy)[\w-]*\d\|?[\]>]|madeupword\d+", re.I)
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+_RARE = "\U0001f99c"
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
@@ -144,6 +145,24 @@ def word_table(tok: TokenizerSnapshot) -> WordTable:
         _ask_splitter(rule, getattr(source, "pre_tokenizer", None))
     marked = kinds is not None or type(getattr(source, "model", None)).__name__ == "WordLevel"
     return WordTable(frozen(table[:, 0]), frozen(table[:, 1]), frozen(rule), marked)
+
+
+@per_vocabulary
+def continuations(tok: TokenizerSnapshot) -> np.ndarray:
+    """By id, whether a token goes on with a character that an earlier one began.
+
+    CLIP and ByT5 spell bytes too, but their words are marked in other ways, so a rare character has to tell.
+    """
+    found, source = word_table(tok).heads == INSIDE, vocabulary_source(tok)
+    tokens = source.tokenize(_RARE) if tok.json is None else source.encode(_RARE, add_special_tokens=False).tokens
+    prefix = getattr(getattr(source, "model", None), "continuing_subword_prefix", None) or ""
+
+    def spelled(token: str) -> str:
+        return token.removeprefix(prefix).translate(_TO_BYTE)
+
+    if _RARE.encode().decode("latin-1") in "".join(map(spelled, tokens)):
+        found[[number for token, number in source.get_vocab().items() if "\x80" <= spelled(token) < "\xc0"]] = True
+    return frozen(found)
 
 
 def vocabulary_source(tok: TokenizerSnapshot) -> Any:

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import bos_tokenizer, fresh_tokenizer, plain_tokenizer, run, run_counting
 from tiny_models import tiny_model
-from transformers import ByT5Tokenizer, PreTrainedTokenizerFast, Trainer, TrainingArguments
+from transformers import ByT5Tokenizer, CLIPTokenizer, PreTrainedTokenizerFast, Trainer, TrainingArguments
 
 import hfcollate as hc
 
@@ -38,6 +38,10 @@ def code_tokenizer(name):
         backend = tokenizers.Tokenizer(model)
         backend.decoder = tokenizers.decoders.ByteFallback()
         tok = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    elif name == "word suffix":
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        pieces = [*alphabet, *(byte + "</w>" for byte in alphabet), "<|startoftext|>", "<|endoftext|>"]
+        tok = CLIPTokenizer(vocab={piece: n for n, piece in enumerate(pieces)}, merges=[])
     else:
         tok = ByT5Tokenizer() if name == "raw bytes" else fresh_tokenizer(name)
     tok.add_tokens(STARCODER, special_tokens=True)
@@ -160,3 +164,11 @@ def test_rows_that_it_would_spoil_are_refused():
 def test_impossible_options_fail_at_once(options, message):
     with pytest.raises(ValueError, match=message):
         infill(**options)
+
+
+def test_no_cut_splits_a_character_where_bytes_carry_a_word_suffix():
+    tok = code_tokenizer("word suffix")
+    ids, markers = tok("é🦜山上 ωμ", add_special_tokens=False)["input_ids"], tok.convert_tokens_to_ids(STARCODER)
+    view = hc.live(Dataset.from_dict({"input_ids": [ids] * 100}), hc.FillInMiddle(tok, 1.0, suffix_first=0))
+    cuts = {len(parts(row["input_ids"], markers)[0]) for row in view}
+    assert cuts - {len(ids)} == {0, 2, 6, 9, 12, 14}

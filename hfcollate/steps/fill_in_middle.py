@@ -39,6 +39,7 @@ class FillInMiddle(TokenizerStep):
     {'input_ids': [97, 11, 12, 98, 15, 16, 17, 99, 13, 14, 0]}
     """
 
+    version = 2
     row_for_row = True
     encodes = False
 
@@ -133,7 +134,7 @@ class FillInMiddle(TokenizerStep):
 
     def _between_characters(self, ids: Ragged, cuts: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Move each cut back while the token after it goes on with a character that an earlier token began."""
-        continues = self._continuations()
+        continues = words.continuations(self.tok)
         sides, rows = np.nonzero(cuts < ends)
         while rows.size:
             places = cuts[sides, rows]
@@ -141,10 +142,3 @@ class FillInMiddle(TokenizerStep):
             sides, rows = sides[inside], rows[inside]
             cuts[sides, rows] -= 1
         return cuts
-
-    def _continuations(self) -> np.ndarray:
-        """By id, whether a token starts with one of UTF-8's continuation bytes."""
-        found = words.word_table(self.tok).heads == words.INSIDE
-        if self.tok.json is None and (tok := self.tok.wrapper()).tokenize("é") == ["Ã", "©"]:  # raw bytes, as in ByT5
-            found[tok.convert_tokens_to_ids(list(map(chr, range(0x80, 0xC0))))] = True
-        return np.asarray(found)
