@@ -175,3 +175,10 @@ def test_pairs_are_not_paired_cut_or_merged_again():
     for step in hc.SentencePairs(tok, 16), hc.Crop(tok, 16), hc.Pack(tok, 64):
         with pytest.raises(ValueError, match=r"pair of texts|next_sentence_label"):
             hc.apply(pairs, step)
+
+
+@pytest.mark.parametrize("join", [False, True])
+def test_windows_of_one_document_are_not_taken_for_strangers(join):
+    tok, ds = plain_tokenizer(), Dataset.from_dict({"input_ids": [list(range(1, 30)), [5, 6]]})
+    with pytest.raises(ValueError, match="whole documents"):
+        hc.apply(ds, hc.Window(tok, 8, join=join), hc.SentencePairs(tok, 8))

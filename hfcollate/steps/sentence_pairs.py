@@ -62,6 +62,11 @@ class SentencePairs(TokenizerStep):
     def run(self, rows: Rows, context: Context) -> Rows:
         rows = self.aligned(rows, self.token_columns)
         cutting.require_single_documents(rows, self.tok, self.name)
+        if "merged" in rows.traits or len(np.unique(rows.numbers)) < len(rows):
+            raise ValueError(
+                "SentencePairs got windows, and would take two of one document for strangers. Give it whole "
+                "documents, straight from Tokenize: it cuts them to length itself."
+            )
         ids = rows.ids(self.name)
         empty = Bodies.of(ids, self.tok).lack_content(ids, self.tok)
         follows_others = len(rows) > 0 and rows.numbers.min() > 0
