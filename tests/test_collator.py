@@ -81,6 +81,13 @@ def test_type_ids_go_only_to_a_model_with_a_table_for_them(name, gets_types):
     assert ("token_type_ids" in batch) == gets_types
 
 
+@pytest.mark.parametrize("name", ["bert", "roberta", "gpt2"])
+def test_left_padding_does_not_change_a_rows_logits(name):
+    model = tiny_model(name).eval()
+    batch = hc.Collator(PLAIN, model=model, padding_side="left")([[5, 6, 7, 8], [9, 10]])
+    assert torch.allclose(model(**batch).logits[1, 2:], model(torch.tensor([[9, 10]])).logits[0], atol=1e-4)
+
+
 def test_own_token_columns_are_padded_and_text_is_left_out():
     rows = [
         {"input_ids": [5, 6], "w": [0.5, 2], "text": "a", "meta": {"a": 1}},
@@ -101,6 +108,7 @@ def test_own_token_columns_are_padded_and_text_is_left_out():
         ([{"input_ids": [1]}, {"input_ids": [1], "label": 0}], "row 1 has"),
         ([{"input_ids": [1], "label": "spam"}], "class_encode_column"),
         ([{"input_ids": [1], "label": 1}, {"input_ids": [1], "label": None}], "null in row 1"),
+        ([{"input_ids": [1], "labels": [1], "seq_lengths": [1], "prefix_lengths": [0]}], "DataCollatorForDialogue"),
         ([{"input_ids": [1, 2], "seq_lengths": [1, 1]}], "model="),
         ([{"input_ids": [1, 2], "attention_mask": [1]}], "1 values for 2 tokens"),
     ],

@@ -15,6 +15,7 @@ from hfcollate.collators.isolation import check_isolate, isolating_inputs
 from hfcollate.collators.model_facts import ModelFacts
 from hfcollate.columns import CLASS_COLUMNS, FILLS, ID_COLUMNS, NO_TARGET
 from hfcollate.options import MAX_LENGTH, as_names, require_choice, require_flags, require_int
+from hfcollate.ragged import Ragged, count_up
 from hfcollate.row_format import with_restarts_as_documents
 from hfcollate.row_view import RowView
 from hfcollate.rows import Rows
@@ -114,6 +115,11 @@ class Collator(DataCollatorMixin):
     def collate(self, rows: Rows) -> Batch:
         """Rows to NumPy arrays. Subclasses override this, and build on the methods below."""
         rows.ids(self.name)
+        if "prefix_lengths" in rows.documents and "labels" in rows.tokens:
+            raise ValueError(
+                f"{self.name} would give a dialogue's labels as they are, and a model that doesn't shift them would "
+                "see its targets. Use DataCollatorForDialogue."
+            )
         rows = self.cut(rows)
         batch = self.pad(rows)
         batch |= self.attention_inputs(rows, batch) | self.stacked(rows)
@@ -182,7 +188,7 @@ class Collator(DataCollatorMixin):
         width = batch["input_ids"].shape[1]
         self._require_positions(rows)
         if allowed is None and (not rows.documents or self.isolate == "none"):
-            return {"attention_mask": self.mask(ids.lengths, width)}
+            return {"attention_mask": self.mask(ids.lengths, width)} | self._positions_after_padding(ids, batch)
         if self.invert_mask:
             raise ValueError(
                 f"{self.name}: these rows need more than a padding mask, so invert_mask=True can't apply. "
@@ -253,6 +259,16 @@ class Collator(DataCollatorMixin):
             self.refuse_dispatcher("flash attention's running totals")
         self.dropped.warn_of_growth()
         return batch
+
+    def _positions_after_padding(self, ids: Ragged, batch: Batch) -> Batch:
+        """Without them a model would count padding on the left as positions."""
+        model = self.model
+        wanted = self.causal if model is None else "position_ids" in model.inputs
+        if not self.left or not wanted or "position_ids" in batch:
+            return {}
+        origin = 0 if model is None else model.position_origin
+        positions = ids.with_values(count_up(ids.lengths) + origin)
+        return {"position_ids": padding.pad(positions, batch["input_ids"].shape[1], origin, left=True)}
 
     def _has_type_table(self, types: np.ndarray) -> bool:
         """GPT-2 would read type ids as words, and RoBERTa's table has one row."""

@@ -71,11 +71,6 @@ class DataCollatorForCausalLM(Collator):
             rows = _shifted(rows)
         batch = self.pad(rows)
         batch |= self.attention_inputs(rows, batch) | self.stacked(rows, classes=False)
-        if self.left and "position_ids" not in batch and (self.model is None or "position_ids" in self.model.inputs):
-            # Without them a model would count the padding as positions.
-            ids, origin = rows.ids(self.name), 0 if self.model is None else self.model.position_origin
-            positions = ids.with_values(count_up(ids.lengths) + origin)
-            batch["position_ids"] = padding.pad(positions, batch["input_ids"].shape[1], origin, left=True)
         if self.model is not None and not self.model.shifts_labels and self.for_stock_model:
             self._shift_for_model(batch)
         return batch if self.embed is None else self._embedded(batch, self.embed)
