@@ -19,6 +19,13 @@ FIRST, SECOND = -1, -2
 # A tokenizer class that overrides one of these does more than its JSON says.
 _ENCODING_METHODS = ("__call__", "_encode_plus", "_convert_encoding", "_switch_to_target_mode")
 
+# What a user can set on a model, and that changes its ids.
+_SAMPLING = ("alpha", "nbest_size")
+_MODEL_OPTIONS = (
+    *("dropout", "unk_token", "fuse_unk", "byte_fallback", "ignore_merges", "max_input_chars_per_word"),
+    *("continuing_subword_prefix", "end_of_word_suffix", *_SAMPLING),
+)
+
 Template = tuple[tuple[int, int], ...]  # (a token id, FIRST or SECOND; its type id)
 
 _definitions: weakref.WeakKeyDictionary[Any, tuple[Any, str | None]] = weakref.WeakKeyDictionary()
@@ -129,17 +136,31 @@ class TokenizerSnapshot:
 
     def wrapper(self) -> Any:
         """A private copy of the transformers tokenizer in `pickled`."""
-        return _load_wrapper(self.pickled)
+        return _load_wrapper(self.pickled, self.json)
 
 
 @functools.lru_cache(maxsize=4)
 def _load_backend(definition: str, split_special_tokens: bool) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer.from_str(definition)
+    _restore_unigram(backend, definition)
     backend.encode_special_tokens = split_special_tokens
     return backend
 
 
-_load_wrapper = functools.lru_cache(maxsize=4)(pickle.loads)
+@functools.lru_cache(maxsize=4)
+def _load_wrapper(pickled: bytes, definition: str | None) -> Any:
+    tok = pickle.loads(pickled)
+    if definition is not None:
+        _restore_unigram(tok.backend_tokenizer, definition)
+    return tok
+
+
+def _restore_unigram(backend: tokenizers.Tokenizer, definition: str) -> None:
+    """`tokenizers` misreads the last bit of some scores in JSON, which settles ties between pieces differently."""
+    if isinstance(backend.model, tokenizers.models.Unigram):
+        model = json.loads(definition)["model"]
+        options = {name: model[name] for name in ("unk_id", "byte_fallback", *_SAMPLING) if name in model}
+        backend.model = tokenizers.models.Unigram([(piece, score) for piece, score in model["vocab"]], **options)
 
 
 def _require_tokenizer(tok: Any) -> None:
@@ -181,6 +202,8 @@ def _definition(backend: tokenizers.Tokenizer) -> str | None:
         text: str = backend.to_str()
     except Exception:  # a decoder written in Python
         return None
+    if getattr(backend.model, "alpha", None):  # the JSON leaves out that a Unigram model samples
+        text = text[:-2] + "," + json.dumps({name: getattr(backend.model, name) for name in _SAMPLING})[1:] + "}"
     if backend.truncation is None and backend.padding is None:
         return text
     # Each call of the tokenizer leaves these behind. They come first, so the vocabulary needs no parsing.
@@ -197,7 +220,7 @@ def _settings(backend: tokenizers.Tokenizer) -> tuple[Any, ...]:
         [part.__getstate__() for part in parts if part is not None],
         repr(backend.get_added_tokens_decoder()),
         [size, *map(backend.id_to_token, range(0, size, size // 32 + 1))],
-        [getattr(backend.model, name, None) for name in ("dropout", "unk_token", "max_input_chars_per_word")],
+        [getattr(backend.model, name, None) for name in _MODEL_OPTIONS],
     )
 
 

@@ -7,7 +7,7 @@ import random
 import tokenizers
 from support import NAMES, load_tokenizer, paragraphs, plain_tokenizer
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerFast
+from transformers import BigBirdTokenizer, PreTrainedTokenizerFast
 
 from hfcollate.engines import other_patterns, patterns
 from hfcollate.tokenizer import TokenizerSnapshot
@@ -93,11 +93,11 @@ def byte_bpe(pre_tokenizer, whole_words=False, without="", **parts):
     return backend
 
 
-def sentencepiece_bpe(fallback_bytes=256, fuse_unk=True, **parts):
+def sentencepiece_bpe(fallback_bytes=256, fuse_unk=True, unk_token="<unk>", **parts):
     vocabulary, merges = trained(byte_level=False)
     tokens = dict.fromkeys(["<unk>", *(f"<0x{byte:02X}>" for byte in range(fallback_bytes)), *vocabulary])
     ids = {token: index for index, token in enumerate(tokens)}
-    model = models.BPE(ids, merges, unk_token="<unk>", fuse_unk=fuse_unk, byte_fallback=fallback_bytes > 0)
+    model = models.BPE(ids, merges, unk_token=unk_token, fuse_unk=fuse_unk, byte_fallback=fallback_bytes > 0)
     backend = changed(tokenizers.Tokenizer(model), **parts)
     backend.add_special_tokens(["<unk>", "<s>", "</s>"])
     return backend
@@ -119,6 +119,11 @@ def many_normalizers():
     return changed(copy_of("t5"), EXTRA_TOKENS, normalizer=normalizers.Sequence(steps))
 
 
+def bigbird():
+    pieces = json.loads(copy_of("t5").to_str())["model"]["vocab"]
+    return BigBirdTokenizer(vocab=[*map(tuple, pieces), ("\n", -5.0)]).backend_tokenizer
+
+
 DIGITS = pre_tokenizers.Digits(individual_digits=True)
 LEGACY = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
 VARIANTS = {
@@ -130,6 +135,7 @@ VARIANTS = {
     "bert added": lambda: changed(copy_of("bert"), EXTRA_TOKENS),
     "bert cased": lambda: changed(copy_of("bert"), normalizer=normalizers.BertNormalizer(lowercase=False)),
     "older t5": older_t5,
+    "bigbird": bigbird,
     "many normalizers": many_normalizers,
     "llama2": lambda: sentencepiece_bpe(normalizer=LEGACY, tokens=EXTRA_TOKENS),
     "mistral": lambda: sentencepiece_bpe(pre_tokenizer=metaspace("first"), tokens=EXTRA_TOKENS),
@@ -137,6 +143,7 @@ VARIANTS = {
         normalizer=normalizers.Replace(" ", "▁"), pre_tokenizer=pre_tokenizers.Split(" ", "merged_with_previous")
     ),
     "some bytes": lambda: sentencepiece_bpe(0xE0, pre_tokenizer=metaspace("always")),
+    "drops characters": lambda: sentencepiece_bpe(0x40, unk_token=None, pre_tokenizer=metaspace("first")),
     "no bytes": lambda: sentencepiece_bpe(0, fuse_unk=False, pre_tokenizer=metaspace("never")),
 }
 FASTOKENS = {

@@ -156,9 +156,20 @@ def test_slices_of_either_string_type_are_read_right(kind, rows):
     assert fast_ids(snapshot, pa.array(texts, kind)[rows]) == own_ids(tok, texts[rows])
 
 
-def test_bytes_that_are_not_utf8_are_an_error():
-    with pytest.raises(ValueError, match="UTF8"):
-        fast_ids(load("gpt2")[1], pa.array([b"fine", b"cut \xf0", b"\x9f\x98\x80"]).view(pa.string()))
+@pytest.mark.parametrize("run", [fast_ids, engines.encode])
+def test_bytes_that_are_not_utf8_are_an_error_that_names_the_text(run, small_chunks):
+    engines.forget()
+    texts = pa.array([*[b"fine"] * 200, b"cut \xf0", b"\x9f\x98\x80"]).view(pa.string())
+    with pytest.raises(ValueError, match=r"Text 200 .* not valid UTF-8, near b'cut"):
+        run(load("llama3")[1], texts)
+
+
+def test_an_interrupt_leaves_no_half_written_table():
+    engines.forget()
+    interrupt = mock.patch.object(word_table.WordTable, "_store", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        assert_same("llama3", LANGUAGES)
+    assert_same("llama3", LANGUAGES)
 
 
 @pytest.mark.parametrize("name", UNPROVED)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import warnings
 from dataclasses import dataclass
 
+import numba
 import numpy as np
 import pyarrow as pa
 
@@ -44,10 +46,14 @@ def encode(tok: TokenizerSnapshot, texts: pa.Array, split_special_tokens: bool =
     if not len(texts):
         return Ragged.from_lists([], tok.id_dtype)
     engine = _engine(tok, split_special_tokens, len(utf8(texts).values))
-    if engine is not None:
-        with contextlib.suppress(Unsupported):
-            return engine.encode(texts)
-    return _ask_tokenizer(tok, texts, split_special_tokens)
+    try:
+        if engine is not None:
+            with contextlib.suppress(Unsupported):
+                return engine.encode(texts)
+        return _ask_tokenizer(tok, texts, split_special_tokens)
+    except (UnicodeDecodeError, pa.ArrowInvalid):
+        _refuse_broken_text(texts)
+        raise
 
 
 def engine_name(tok: TokenizerSnapshot, split_special_tokens: bool = False) -> str:
@@ -88,9 +94,31 @@ def _engine(tok: TokenizerSnapshot, split_special_tokens: bool, more_bytes: int)
 
 def _load(tok: TokenizerSnapshot, split_special_tokens: bool) -> Engine | None:
     assert tok.json is not None
-    with contextlib.suppress(Unsupported):
+    if vars(numba.config)["DISABLE_JIT"]:  # the kernels can't run as plain Python
+        return None
+    try:
         return Engine(Pipeline(Definition.parse(tok.json), split_special_tokens, tok.id_dtype))
-    return None
+    except Unsupported:
+        return None
+    except (KeyError, numba.NumbaError) as error:  # a release without a compiler option or a JSON field that we use
+        warnings.warn(
+            "The fast tokenizing engines don't load with this Numba or tokenizers, so the tokenizer itself does "
+            f"the work: the same ids, more slowly. Upgrade hfcollate. The cause: {error!r}",
+            stacklevel=2,
+        )
+        return None
+
+
+def _refuse_broken_text(texts: pa.Array) -> None:
+    for row, data in enumerate(texts.cast(pa.large_binary()).to_pylist()):
+        try:
+            data.decode()
+        except UnicodeDecodeError as error:
+            near = data[max(error.start - 30, 0) : error.end + 10]
+            raise ValueError(
+                f"Text {row} of this batch is not valid UTF-8, near {near!r}. "
+                "Read the source again with its own encoding."
+            ) from None
 
 
 def _ask_tokenizer(tok: TokenizerSnapshot, texts: pa.Array, split_special_tokens: bool) -> Ragged:

@@ -1,5 +1,7 @@
 """The BPE model: a word is spelt in bytes or characters, and its best-ranked pair is merged again and again."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow.compute as pc
 
@@ -48,13 +50,19 @@ class BPE:
         self.ranks = np.full(len(self.pairs), _NO_RANK, np.int32)
         _rank_pairs(self.merges, self.pairs, self.ranks)
 
-    def joined_to(self, mark: str) -> frozenset[str]:
-        """The characters that some merge joins to a `mark` after them. After any other, a word can end."""
+    def joined_to(self, mark: str) -> Callable[[str], bool]:
+        """Tells of a character whether a merge could reach a `mark` after it. If not, a word can end there."""
         require(not self.whole_words and self.trie.ids_of([mark])[0] >= 0, "rows that are one word")
         lefts = self.lefts.filter(pc.starts_with(self.rights, mark))
         stand_in = pc.or_(pc.ends_with(lefts, self.unknown_text), pc.match_substring_regex(lefts, "<0x..>$"))
         require(not pc.any(stand_in).as_py(), "merges with a token that stands for any character")
-        return frozenset(pc.unique(pc.utf8_slice_codeunits(lefts, -1)).to_pylist())
+        joined = frozenset(pc.unique(pc.utf8_slice_codeunits(lefts, -1)).to_pylist())
+        return lambda character: character in joined or self._drops(character)
+
+    def _drops(self, character: str) -> bool:
+        """Whether it gets no id at all, so that its neighbours can merge."""
+        spelt = self.unknown >= 0 or all(self.byte_ids[byte] >= 0 for byte in character.encode())
+        return not spelt and self.trie.ids_of([character])[0] < 0
 
     def __call__(self, text: np.ndarray, words: np.ndarray) -> Ragged:
         sizes = words[:, 1] - words[:, 0]

@@ -15,6 +15,16 @@ from hfcollate.ragged import Ragged
 _QUOTE, _BACKSLASH, _U = b'"\\u'
 _ESCAPES = np.frombuffer(bytes.maketrans(b"bfnrt", b"\b\f\n\r\t"), np.uint8)
 
+# The options that the engines follow, or that have no bearing on ids. A later `tokenizers` may bring others.
+_KNOWN_OPTIONS = {
+    *("type", "id", "content", "single_word", "lstrip", "rstrip", "normalized", "special"),
+    *("clean_text", "handle_chinese_chars", "strip_accents", "lowercase", "precompiled_charsmap"),
+    *("prepend", "strip_left", "strip_right", "pattern", "behavior", "invert", "individual_digits"),
+    *("add_prefix_space", "trim_offsets", "use_regex", "replacement", "prepend_scheme", "split"),
+    *("dropout", "unk_token", "unk_id", "fuse_unk", "byte_fallback", "ignore_merges"),
+    *("continuing_subword_prefix", "end_of_word_suffix", "max_input_chars_per_word"),
+}
+
 
 class Unsupported(Exception):
     """An engine can't be sure of giving this tokenizer's ids."""
@@ -44,7 +54,11 @@ class Definition:
         merges = tokens[:0]
         if data.startswith(b',"merges":[', end):
             merges, _, end = _read_values(data, end + len(b',"merges":'))
-        return cls(json.loads(data[:head] + data[end:]), tokens, numbers, merges, memoryview(data)[model:])
+        settings = json.loads(data[:head] + data[end:])
+        steps = members(settings["normalizer"]) + members(settings["pre_tokenizer"])
+        for part in (*settings["added_tokens"], *steps, settings["model"]):
+            require(all(part[name] is None for name in part.keys() - _KNOWN_OPTIONS), "an unknown option")
+        return cls(settings, tokens, numbers, merges, memoryview(data)[model:])
 
     @property
     def model(self) -> dict[str, Any]:

@@ -82,15 +82,19 @@ class Fastokens:
 
     @functools.cached_property
     def fast(self) -> Any:
+        """None if `fastokens` refuses the model, so that it isn't asked again for every chunk."""
         import fastokens
 
-        return fastokens.Tokenizer.from_json_str(self.json)
+        with contextlib.suppress(ValueError):
+            return fastokens.Tokenizer.from_json_str(self.json)
+        return None
 
     @functools.cached_property
     def exact(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(self.json)
 
     def __call__(self, text: np.ndarray, spans: np.ndarray) -> Ragged:
+        require(self.fast is not None, "a model that fastokens refuses")
         places = np.flatnonzero(self.classes.of_bytes(text) == _DOUBTFUL)
         doubtful = np.diff(np.searchsorted(places, spans))[:, 0] > 0
         with contextlib.suppress(ValueError):  # as it does when the vocabulary lacks a byte

@@ -25,6 +25,7 @@ Stage = Rewriter | Splitter
 _METASPACE = "▁"
 _SPACES_TO_MARKS = {"type": "Replace", "pattern": {"String": " "}, "content": _METASPACE}
 _SPLIT_AT_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+_NO_FINAL_SPACES = {"type": "Replace", "pattern": {"Regex": r" +\z"}, "content": ""}  # BigBird
 _SCHEMES = {"never": prefixes.NEVER, "first": prefixes.FIRST_OF_ROW, "always": prefixes.WHERE_MISSING}
 
 
@@ -100,6 +101,8 @@ def _normalizer(step: dict[str, Any]) -> Rewriter:
         return Prefix(_METASPACE, prefixes.NEVER, for_spaces=True)
     if step["type"] == "Strip":
         return Strip(step["strip_left"], step["strip_right"])
+    if step == _NO_FINAL_SPACES:
+        return Strip(left=False, right=True, only_spaces=True)
     return Normalizer(step)
 
 

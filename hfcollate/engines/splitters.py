@@ -1,5 +1,6 @@
 """Pre-tokenizers that need only see two neighbouring characters to know whether a word ends between them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,11 +37,13 @@ class NeighbourSplitter(Splitter):
         return cls(CharacterClasses(classify))
 
     @classmethod
-    def before(cls, mark: str, unless_after: frozenset[str] = frozenset()) -> "NeighbourSplitter":
+    def before(cls, mark: str, unless_after: Callable[[str], bool] = lambda _: False) -> "NeighbourSplitter":
         """A word starts at each `mark`."""
-        special = dict.fromkeys(unless_after, _HOLDS) | {mark: _OPENS}
-        classes = CharacterClasses(lambda characters: [special.get(each, _PLAIN) for each in characters])
-        return cls(classes, opener_holds=mark in unless_after)
+
+        def classify(characters: str) -> list[int]:
+            return [_OPENS if each == mark else _HOLDS if unless_after(each) else _PLAIN for each in characters]
+
+        return cls(CharacterClasses(classify), opener_holds=unless_after(mark))
 
     def __call__(self, chunk: Chunk) -> Chunk:
         out = chunk.room_for_spans()
