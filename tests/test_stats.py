@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from datasets import Dataset, DatasetDict, IterableDataset, concatenate_datasets
+from datasets.distributed import split_dataset_by_node
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import load_tokenizer, paragraphs, plain_tokenizer
@@ -156,3 +157,19 @@ def test_nothing_left_is_reported_and_not_an_error():
 def test_bad_input_names_its_cause(data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         hc.stats(data, **options)
+
+
+def test_a_stream_is_read_in_its_epoch_and_for_its_node():
+    stream = rows_of(range(1, 41)).to_iterable_dataset(4).shuffle(seed=1, buffer_size=5)
+    view, share = hc.live(stream.with_format(None)), split_dataset_by_node(stream, 1, 3)
+    for data, limit in ((stream, 7), (view, 7), (share, 100)):
+        for epoch in (0, 3):
+            data.set_epoch(epoch)
+            read = Counter(len(row["input_ids"]) for row in itertools.islice(data, limit))
+            assert hc.stats(data, limit=limit).lengths.counts == read
+
+
+def test_names_of_splits_cannot_steer_a_terminal_and_reach_json():
+    found = hc.stats(DatasetDict({"a\x1b[2J": rows_of([2, 3])}))
+    assert "a⟨U+001B⟩[2J" in found.text() and "\x1b" not in found.text() + found.html()
+    assert json.loads(json.dumps(found.to_dict()))["a\x1b[2J"]["tokens"] == 5

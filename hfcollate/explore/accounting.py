@@ -12,7 +12,7 @@ import numpy as np
 
 from hfcollate.columns import NO_TARGET
 from hfcollate.explore.arguments import whole_number
-from hfcollate.explore.display import Displayed, Table, some
+from hfcollate.explore.display import Displayed, Table, printable, some
 from hfcollate.explore.lengths import Lengths, Padding, Trial
 from hfcollate.explore.sources import SPLITS, is_live, row_batches
 from hfcollate.options import MAX_LENGTH
@@ -126,11 +126,14 @@ class Stats(Displayed):
 class StatsDict(Displayed, dict[str, Stats]):
     """A `Stats` for each split."""
 
+    def to_dict(self) -> dict[str, Any]:
+        return {str(split): found.to_dict() for split, found in self.items()}
+
     def body(self) -> str:
-        return "".join(f"<h4>{escape(str(split))}</h4>{found.body()}" for split, found in self.items())
+        return "".join(f"<h4>{escape(printable(split))}</h4>{found.body()}" for split, found in self.items())
 
     def text(self, color: bool = False) -> str:
-        return "\n\n".join(f"== {split} ==\n{found.text()}" for split, found in self.items())
+        return "\n\n".join(f"== {printable(split)} ==\n{found.text()}" for split, found in self.items())
 
 
 def stats(
@@ -165,7 +168,7 @@ def stats(
     accounts = [StepStats(name) for name in [step.name for step in steps] or ["dataset"]]
     contexts = [Context(Tally(), epoch, numbered=epoch is not None and not streamed) for _ in accounts]
     documents, final = Lengths(), Lengths()
-    for rows in row_batches(ds, "stats", limit):
+    for rows in row_batches(ds, "stats", limit, epoch):
         first = _document_lengths(rows)
         for step, account, context in zip(steps or [None], accounts, contexts, strict=True):
             rows = _run(step, rows, context, account)

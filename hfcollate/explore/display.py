@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
+from hfcollate.explore.spelling import visible
+
 STYLE = """
 .hfc{font-size:13px;line-height:1.45;text-align:left}
 .hfc p{margin:.9em 0 .3em}
@@ -62,16 +64,22 @@ class Table:
 
         def line(cells: Sequence[str], tag: str) -> str:
             pairs = zip(cells, self.kinds, strict=True)
-            return f"<tr>{''.join(f'<{tag}{attributes[kind]}>{escape(cell)}</{tag}>' for cell, kind in pairs)}</tr>"
+            drawn = (f"<{tag}{attributes[kind]}>{escape(printable(cell))}</{tag}>" for cell, kind in pairs)
+            return f"<tr>{''.join(drawn)}</tr>"
 
         head, body = line(self.header, "th"), "".join(line(row, "td") for row in self.rows)
         return f"<p><b>{escape(self.title)}</b></p><table><thead>{head}</thead><tbody>{body}</tbody></table>"
 
     def text(self) -> str:
-        lines = [self.header, *self.rows]
+        lines = [list(map(printable, line)) for line in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         formats = [f"{'>' if kind == 'r' else '<'}{width}" for kind, width in zip(self.kinds, widths, strict=True)]
         return "\n".join([self.title, *("  " + "  ".join(map(format, line, formats)).rstrip() for line in lines)])
+
+
+def printable(words: object) -> str:
+    """For names and error messages that come from outside: one line, which can't steer a terminal."""
+    return visible(" ".join(str(words).split()).encode(errors="backslashreplace"))
 
 
 def some(count: int, noun: str) -> str:

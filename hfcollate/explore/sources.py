@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +14,7 @@ from hfcollate.reader import Reader
 from hfcollate.row_format import read_table
 from hfcollate.rows import Rows
 from hfcollate.schema import require_dataset
-from hfcollate.streams.batches import Place, read_batches
+from hfcollate.streams.reading import peek_batches
 
 SPLITS = (datasets.DatasetDict, datasets.IterableDatasetDict)
 
@@ -24,12 +23,11 @@ def is_live(data: Any) -> bool:
     return all(hasattr(data, name) for name in ("ds", "steps", "set_epoch"))
 
 
-def row_batches(ds: Any, user: str, limit: int | None = None) -> Iterator[Rows]:
-    """The first `limit` rows. They come in the batches that `apply` makes of them."""
+def row_batches(ds: Any, user: str, limit: int | None = None, epoch: int | None = None) -> Iterator[Rows]:
+    """The first `limit` rows. They come in the batches that `apply` makes of them. `epoch` orders a stream."""
     require_dataset(ds, user)
     if isinstance(ds, datasets.IterableDataset):
-        stream = copy.deepcopy(ds if limit is None else ds.take(limit))  # reading a stream moves its state
-        for place, table in read_batches(stream._ex_iterable, stream.features, applying.BATCH_BYTES, Place()):
+        for place, table in peek_batches(ds, applying.BATCH_BYTES, limit, epoch):
             yield read_table(table, place.rows_before + np.arange(len(table)), "the stream")
         return
     reader = Reader(ds if limit is None or limit >= len(ds) else ds.select(range(limit), keep_in_memory=True))
