@@ -9,12 +9,16 @@ won't do: a loader stays in it when its reader stops at the last batch, as `Trai
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 
 _LOADERS = ("DataLoaderShard.__iter__", "DataLoaderDispatcher.__iter__")
+_REHEARSED: ContextVar[str | None] = ContextVar("rehearsed", default=None)
 
 
 class _Loop(NamedTuple):
@@ -59,14 +63,24 @@ def fetching_loader() -> Any:
     return _running_loop().loader
 
 
+@contextlib.contextmanager
+def rehearsal(training: bool) -> Iterator[None]:
+    """Collators act, and refuse, as they will when `Trainer` trains or evaluates."""
+    token = _REHEARSED.set("training" if training else "evaluation")
+    try:
+        yield
+    finally:
+        _REHEARSED.reset(token)
+
+
 def under_trainer() -> bool:
     """Whether a loader that `Trainer` or accelerate prepared is fetching a batch."""
-    return _running_loop().loader is not None
+    return _running_loop().loader is not None or _REHEARSED.get() is not None
 
 
 def in_training() -> bool:
     """Whether `Trainer` is fetching a batch to train on."""
-    return _running_loop().training
+    return _running_loop().training or _REHEARSED.get() == "training"
 
 
 def under_dispatcher() -> bool:

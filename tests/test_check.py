@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as hf
 from check_support import causal_rows, collated_by, padded_tokenizer, trainer_for
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 from tiny_models import tiny_model
 
 import hfcollate as hc
@@ -331,3 +331,126 @@ def test_bad_options_name_their_cause(options, message):
         hc.check(trainer_for(tiny_model("gpt2"), ROWS, None), **options)
     with pytest.raises(TypeError, match="takes a Trainer"):
         hc.check(ROWS)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_shift_labels_are_reported_just_where_the_loss_ignores_them(smoothing):
+    model = tiny_model("llama")
+    trainer = trainer_for(model, ROWS, ours(model, shift_labels=True), label_smoothing_factor=smoothing)
+    shifted, aligned = (
+        trainer.compute_loss(model, collator(ROWS[:4])).item() for collator in (trainer.data_collator, ours(model))
+    )
+    assert (shifted != pytest.approx(aligned, rel=1e-5)) == bool(smoothing)
+    assert hc.check(trainer).codes == ["shift_ignored"] * bool(smoothing)
+    assert codes(model, ROWS, ours(model), label_smoothing_factor=smoothing) == []
+
+
+def test_a_loss_of_the_users_own_that_ignores_shift_labels():
+    def loss(outputs, labels, num_items_in_batch):
+        return torch.nn.functional.cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:])
+
+    model = tiny_model("llama")
+    assert codes(model, ROWS, ours(model, shift_labels=True), loss=loss) == ["shift_ignored"]
+    assert codes(model, ROWS, ours(model), loss=loss) == []
+
+
+def test_label_smoothing_shifts_by_the_name_of_the_models_class():
+    class Renamed(hf.LlamaForCausalLM):
+        pass
+
+    for model, code in [
+        (Renamed(tiny_model("llama").config), "never_shifted"),
+        (tiny_model("BartForCausalLM"), "shifted_twice"),
+    ]:
+        assert codes(model, ROWS, ours(model)) == []
+        (finding,) = hc.check(trainer_for(model, ROWS, ours(model), label_smoothing_factor=0.1)).findings
+        assert finding.code == code and "label_smoothing_factor" in finding.remedy
+
+
+def long_rows(*lengths):
+    return Dataset.from_dict({"input_ids": [[4, *range(10, 8 + length), 5] for length in lengths]})
+
+
+def test_what_a_collator_refuses_only_under_trainer_is_found():
+    model = tiny_model("big_bird", block_size=4, num_random_blocks=1)
+    trainer = trainer_for(model, hc.live(long_rows(*[50] * 8), hc.Mask(BERT)), hc.DataCollatorForBigBird(BERT))
+    (finding,) = hc.check(trainer).findings
+    assert finding.code == "step_fails" and "model=model" in finding.message
+    with pytest.raises(ValueError, match="model=model"):
+        trainer.train()
+    assert len(trainer.data_collator([trainer.train_dataset[0]])["input_ids"]) == 1  # outside Trainer, as before
+
+
+def test_one_short_row_outside_the_sample_endangers_bigbird():
+    model = tiny_model("big_bird", block_size=4, num_random_blocks=1)
+    options = {"per_device_train_batch_size": 1, "train_sampling_strategy": "sequential", "max_steps": 101}
+    sound, risky = (hc.live(long_rows(*[50] * 100, last), hc.Mask(BERT)) for last in (29, 28))
+    stream = hc.live(risky.ds.to_iterable_dataset(), hc.Mask(BERT))
+    blind, told = hc.DataCollatorForMaskedLM(BERT), hc.DataCollatorForBigBird(BERT, model=model)
+    assert codes(model, sound, blind, BERT, **options) == []
+    for rows in (risky, stream):
+        assert codes(model, rows, blind, BERT, **options) == ["full_attention"]
+        assert codes(model, rows, told, BERT, **options) == []
+    assert codes(model, sound, blind, BERT, eval_rows=risky, per_device_eval_batch_size=1) == ["full_attention"]
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_many_tags_are_not_taken_for_masked_tokens(name):
+    tags = FRAMED.map(lambda row: {"labels": [token % 60 for token in row["input_ids"]]})
+    for count, found in ((60, []), (59, ["beyond_table"])):
+        model = tiny_model(name, head="ForTokenClassification", num_labels=count)
+        assert codes(model, tags, hf.DataCollatorForTokenClassification(BERT), BERT) == found
+
+
+def test_multiple_choice_is_checked_as_far_as_it_can_be():
+    rows = FRAMED.map(lambda row: {"input_ids": [row["input_ids"], row["input_ids"][1:]], "label": 0})
+    model = tiny_model("bert", head="ForMultipleChoice")
+    report = hc.check(trainer_for(model, rows, hf.DataCollatorForMultipleChoice(BERT)))
+    assert report.ok and "no input_ids by row" in report.skipped[0]
+
+
+def test_an_encoder_decoders_answers_need_eos_and_ids_that_it_has():
+    model, tok = tiny_model("T5ForConditionalGeneration", decoder_start_token_id=1), padded_tokenizer("P")
+    for end, found in (([0], []), ([], ["eos_never_target"]), ([128, 0], ["beyond_table"])):
+        rows = ROWS.add_column("labels", [[*ids[3:-1], *end] for ids in ROWS["input_ids"]])
+        assert codes(model, rows, hf.DataCollatorForSeq2Seq(tok), tok) == found
+
+
+def test_classes_and_evaluation_rows_beyond_the_models_tables():
+    collator = hf.DataCollatorWithPadding(BERT)
+    for count, found in ((2, ["beyond_table"]), (3, []), (1, [])):  # one is regression
+        model = tiny_model("bert", head="ForSequenceClassification", num_labels=count)
+        labels = [1, 2 if count > 1 else 2.5] * 16
+        assert codes(model, FRAMED.add_column("label", labels), collator, BERT) == found
+    model = tiny_model("gpt2")
+    for ids in ([11, 128, 0], [11] * 129):
+        assert codes(model, ROWS, ours(None), eval_rows=Dataset.from_dict({"input_ids": [ids]})) == ["beyond_table"]
+
+
+def test_a_loss_that_is_nan_is_a_finding():
+    model = tiny_model("llama")
+    model.lm_head.weight.data[5, 5] = torch.nan
+    (finding,) = hc.check(trainer_for(model, ROWS, ours(model))).findings
+    assert finding.code == "step_fails" and "is nan" in finding.message
+
+
+def test_a_probe_that_the_model_cannot_take_is_skipped():
+    class NeedsLabels(hf.LlamaForCausalLM):
+        def forward(self, input_ids, labels, position_ids):
+            return super().forward(input_ids, labels=labels, position_ids=position_ids)
+
+    report = hc.check(trainer_for(NeedsLabels(tiny_model("llama").config), ROWS, hf.DataCollatorWithFlattening()), TOK)
+    assert report.ok and "packed documents" in report.skipped[0]
+
+
+def test_an_errors_text_cannot_steer_a_terminal_or_a_page():
+    def collator(rows):
+        raise ValueError("bad row: \x1b[2J<script>\u202e")
+
+    report = hc.check(trainer_for(tiny_model("gpt2"), ROWS, collator), TOK)
+    assert "⟨U+001B⟩[2J<script>⟨U+202E⟩" in report.text() and "⟨U+001B⟩[2J&lt;script&gt;" in report.html()
+
+
+def test_splits_in_place_of_a_dataset_are_named():
+    (finding,) = hc.check(trainer_for(tiny_model("gpt2"), DatasetDict(train=ROWS), None), TOK).findings
+    assert "ds['train']" in finding.message and "column" not in finding.remedy

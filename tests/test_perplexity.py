@@ -3,12 +3,14 @@ import math
 import pytest
 import torch
 from datasets import Dataset, DatasetDict
+from datasets.distributed import split_dataset_by_node
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import fresh_tokenizer, load_tokenizer, paragraphs, plain_tokenizer
 from tiny_models import tiny_model
 
 import hfcollate as hc
+from hfcollate import applying
 
 TOK = plain_tokenizer()
 GPT2 = tiny_model("gpt2")
@@ -131,6 +133,8 @@ def test_a_lora_model_is_scored_with_its_adapter():
         (tiny_model("bert"), "1 2", {}, "needs a causal"),
         (tiny_model("gpt2", head=""), "1 2", {}, "no logits"),
         (tiny_model("gpt2", vocab_size=20), "1 50", {}, "id 50 in row 0"),
+        (GPT2, [{"input_ids": [1, -2]}], {}, "id -2 in row 0"),
+        (GPT2, [{"text": "1 2", "input_ids": [1, 2], "labels": [-100, 2]}], {}, "one of the two"),
         (GPT2, "1 2", {"length": 129}, "128 positions"),
         (GPT2, "1 2", {"length": 4, "overlap": 4}, "overlap=4"),
         (GPT2, "1 2", {"batch_size": 0}, "batch_size"),
@@ -143,3 +147,48 @@ def test_a_lora_model_is_scored_with_its_adapter():
 def test_bad_input_names_its_cause(model, data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         hc.perplexity(model, TOK, data, **options)
+
+
+def test_views_and_a_tokenizers_output_score_as_the_text_does():
+    ds = texts([[1, 2, 3], [4, 5]])
+    for data in (hc.live(ds, hc.Tokenize(TOK)), TOK(ds["text"][:])):
+        assert_same(hc.perplexity(GPT2, TOK, data), *plain_loop(GPT2, [[1, 2, 3], [4, 5]], 8))
+
+
+def test_each_node_scores_its_own_share_of_a_stream():
+    documents = [[1, 2, 3], [4, 5], [6, 7, 8, 9], [10, 11]]
+    for rank in (0, 1):
+        share = split_dataset_by_node(texts(documents).to_iterable_dataset(), rank, 2)
+        assert_same(hc.perplexity(GPT2, TOK, share), *plain_loop(GPT2, documents[rank::2], 8))
+
+
+def test_joined_tokens_that_open_a_batch_of_text_count_as_unscored(monkeypatch):
+    monkeypatch.setattr(applying, "BATCH_BYTES", 40)
+    found = hc.perplexity(GPT2, TOK, texts([list(range(10, 20))] * 6), length=8, overlap=2, join=True)
+    assert found.unscored > 1 and found.tokens + found.unscored == 66
+
+
+def _missing(*arguments):
+    raise AttributeError("no such op")
+
+
+def _changed(inputs, weight, bias, *options):
+    return inputs @ weight.t()
+
+
+@pytest.mark.parametrize(
+    ("processor", "op", "used"),
+    [("AVX512", None, True), ("AVX2", None, False), ("AVX512", _missing, False), ("AVX512", _changed, False)],
+)
+def test_the_private_product_is_used_only_where_it_works(processor, op, used, monkeypatch):
+    rows = []
+
+    def watched(inputs, weight, bias, *options):
+        rows.append(inputs.shape[-1])
+        return op(inputs, weight, bias) if op else inputs @ weight.t() + (0 if bias is None else bias)
+
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: processor)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", watched, raising=False)
+    assert_same(hc.perplexity(GPT2, TOK, "1 2 3 4"), *plain_loop(GPT2, [[1, 2, 3, 4]], 8))
+    assert (GPT2.config.n_embd in rows) == used

@@ -303,3 +303,14 @@ def test_empty_rows_and_unknown_ids_are_drawn():
 def test_bad_input_names_its_cause(data, tok, options, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         hc.show(data, tok, **options)
+
+
+@pytest.mark.parametrize("rows", [slice(-2, None), slice(1, 100), slice(None, None, 2)])
+def test_a_slice_of_rows_means_what_it_means_for_a_list(rows):
+    for data in (ROWS, ROWS[:], ROWS.to_pandas(), ROWS.to_pandas()["input_ids"]):
+        assert lines(data, rows=rows) == lines(DOCUMENTS[rows])
+    if rows.stop:
+        assert lines(ROWS.to_iterable_dataset(), rows=rows) == lines(DOCUMENTS[rows])
+    else:
+        with pytest.raises(ValueError, match="end of a stream"):
+            hc.show(ROWS.to_iterable_dataset(), TOK, rows=rows)

@@ -11,6 +11,7 @@ import transformers
 
 from hfcollate.explore import feed_checks, input_checks, label_checks, model_checks
 from hfcollate.explore.arguments import whole_number
+from hfcollate.explore.display import printable
 from hfcollate.explore.feed import Feed
 from hfcollate.explore.findings import CODES, Finding, Report
 from hfcollate.explore.sample import Sample
@@ -23,21 +24,28 @@ _WITHOUT_MODEL = (
     label_checks.objective,
     label_checks.overwritten_labels,
     label_checks.eos_targets,
+    label_checks.decoder_eos,
     label_checks.padding_targets,
     label_checks.boundary_targets,
     label_checks.rows_without_target,
     label_checks.double_bos,
     input_checks.tables,
+    input_checks.classes,
     input_checks.padding,
     input_checks.dispatch,
     feed_checks.removed_columns,
     feed_checks.repeating_masks,
 )
-_WITH_MODEL = (model_checks.shifting, model_checks.isolation, model_checks.accumulation)
+_WITH_MODEL = {
+    "the labels' shift": model_checks.shifting,
+    "whether the loss reads shift_labels": model_checks.unread_shift,
+    "whether packed documents see each other": model_checks.isolation,
+    "gradient accumulation": model_checks.accumulation,
+}
 
 
 def check(trainer: Any, tok: Any = None, *, batches: int | None = None, ignore: str | Iterable[str] = ()) -> Report:
-    """Look for silent faults in a few of `trainer`'s batches, and in up to four forward passes. Nothing is changed.
+    """Look for silent faults in a few of `trainer`'s batches, and in up to five forward passes. Nothing is changed.
 
     The result has `.ok` and `.findings`, each with a `code`, a `message` and a `remedy`. `tok` is by default the
     trainer's or its collator's. `batches` is by default enough for 64 rows, and at least 4. `ignore` takes the codes
@@ -55,6 +63,8 @@ def check(trainer: Any, tok: Any = None, *, batches: int | None = None, ignore: 
         raise ValueError(f"check: ignore names {unknown}, and the codes are {list(CODES)}.")
     batches = whole_number("check", "batches", batches, 1, optional=True)
     batches = batches or max(-(-LEAST_ROWS // trainer.args.train_batch_size), 4)
+    if isinstance(tok, (str, int)):
+        raise TypeError(f"check(trainer, tok) takes a tokenizer second, not {tok!r}. Options go by name.")
     tok = tok or _find_tokenizer(trainer)
     special = SpecialIds.of_model(trainer.model) if tok is None else SpecialIds.of(tok)
 
@@ -67,8 +77,8 @@ def check(trainer: Any, tok: Any = None, *, batches: int | None = None, ignore: 
             sample.skipped.append("special tokens that the model's config lacks. Pass check(trainer, tokenizer).")
         if not sample.rows:
             sample.skipped.append("ids, labels and padding, since the batches have no input_ids by row.")
-        findings = [finding for look in _WITHOUT_MODEL for finding in look(sample)]
-        findings += _with_evaluation(sample, batches)
+        findings = _with_evaluation(sample, batches)
+        findings += [finding for look in _WITHOUT_MODEL for finding in look(sample)]
         findings += _with_model(sample, findings)
     wanted = (finding for finding in findings if finding.code not in ignored)
     return Report(sorted(wanted, key=lambda finding: CODES.index(finding.code)), sample.skipped, len(sample.batches))
@@ -79,6 +89,7 @@ def _with_evaluation(sample: Sample, batches: int) -> list[Finding]:
     sets = [] if given is None else given.values() if isinstance(given, Mapping) else [given]
     try:
         feeds = [Feed.for_evaluation(sample.trainer, ds, min(batches, 4)) for ds in sets]
+        sample.evaluated = [batch for feed in feeds for batch in sample.take(feed)]
         findings = list(feed_checks.drifting_evaluation(sample, feeds))
     except Exception as error:
         feeds, findings = [], [_failure("Making an evaluation batch", error)]
@@ -97,7 +108,13 @@ def _with_model(sample: Sample, findings: list[Finding]) -> list[Finding]:
         prober = model_checks.Prober(sample)
     except Exception as error:
         return [_failure("Computing the loss", error)]
-    return [finding for look in _WITH_MODEL for finding in look(prober)]
+    found = [] if any(one.code == "no_target" for one in findings) else list(model_checks.finite_loss(prober))
+    for subject, look in _WITH_MODEL.items():
+        try:
+            found += look(prober)
+        except Exception as error:  # the real batch ran, so this is no fault of the run's
+            sample.skipped.append(printable(f"{subject}, since a changed batch raises {error!r}."))
+    return found
 
 
 def _failure(doing: str, error: Exception) -> Finding:

@@ -68,6 +68,11 @@ def id_key(columns: Any) -> str | None:
     return next((key for key in ID_KEYS if key in columns), None)
 
 
+def is_flat(ids: Any) -> bool:
+    """Whether these are one row's ids. A row of multiple choice has several lists of them."""
+    return _integers(ids) is not None
+
+
 def split_batch(batch: Mapping[str, Any], numbers: Sequence[int] | None = None) -> list[dict[str, Any]]:
     """Some rows of a collated batch, or of a slice of a dataset."""
     ids = batch[id_key(batch) or "input_ids"]
@@ -106,7 +111,10 @@ def read_row(row: Mapping[str, Any], special: SpecialIds, view: str | None = Non
     view = view or ("enc_" if id_key(row) == "enc_input_ids" else "")
     ids = _integers(row[f"{view}input_ids" if view else id_key(row) or "input_ids"])
     if ids is None:
-        raise TypeError("Each row's ids must be one flat list of integers. Tokenize without return_tensors.")
+        raise TypeError(
+            "Each row's ids must be one flat list of integers. Tokenize without return_tensors; of multiple choice, "
+            "pass one row's choices."
+        )
 
     def per_token(*keys: str) -> np.ndarray | None:
         found = (_integers(row.get(view + key)) for key in keys)

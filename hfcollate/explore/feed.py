@@ -13,10 +13,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import datasets
+import numpy as np
+import pyarrow.compute as pc
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from hfcollate.explore.sources import is_live
+from hfcollate.training_loop import rehearsal
+
+MOST_LENGTHS = 100_000
 
 
 def stand_in(trainer: Any) -> Any:
@@ -34,7 +39,8 @@ def stand_in(trainer: Any) -> Any:
 class Feed:
     """The first few batches of one dataset. `stored` is that dataset with all its columns."""
 
-    def __init__(self, trainer: Any, loader: DataLoader, stored: Any, count: int) -> None:
+    def __init__(self, trainer: Any, loader: DataLoader, stored: Any, count: int, *, training: bool) -> None:
+        self._training = training
         self._trainer, self._loader, self.stored, self._count = trainer, loader, stored, count
         self._collator = _own_collator(loader.collate_fn, trainer)
         self.streamed = isinstance(loader.dataset, torch.utils.data.IterableDataset)
@@ -45,14 +51,16 @@ class Feed:
     def for_training(cls, trainer: Any, count: int) -> Feed:
         if trainer.train_dataset is None:
             raise ValueError("This Trainer has no train_dataset. Give it one.")
+        if isinstance(trainer.train_dataset, Mapping) and "train" in trainer.train_dataset:
+            raise ValueError("train_dataset holds several splits. Pass one, as in ds['train'].")
         twin = stand_in(trainer)
         twin.train_dataset = own_dataset(trainer.train_dataset)
-        return cls(trainer, twin.get_train_dataloader(), twin.train_dataset, count)
+        return cls(trainer, twin.get_train_dataloader(), twin.train_dataset, count, training=True)
 
     @classmethod
     def for_evaluation(cls, trainer: Any, ds: Any, count: int) -> Feed:
         ds = own_dataset(ds)
-        return cls(trainer, stand_in(trainer).get_eval_dataloader(ds), ds, count)
+        return cls(trainer, stand_in(trainer).get_eval_dataloader(ds), ds, count, training=False)
 
     @property
     def size(self) -> int | None:
@@ -79,17 +87,30 @@ class Feed:
         if self._numbers is None:
             rows = list(itertools.islice(ds, self._count * self.batch_size))
             batches = [rows[start : start + self.batch_size] for start in range(0, len(rows), self.batch_size)]
-        else:
-            fetch = getattr(ds, "__getitems__", None) or (lambda numbers: [ds[number] for number in numbers])
-            batches = [fetch(list(numbers)) for numbers in self._numbers]
-        return [[_own_containers(row) for row in batch] for batch in batches]
+            return [[_own_containers(row) for row in batch] for batch in batches]
+        return [self.fetch(list(numbers), stored=stored) for numbers in self._numbers]
+
+    def fetch(self, numbers: list[int], *, stored: bool = False) -> list[Any]:
+        ds = self.stored if stored else self._loader.dataset
+        rows = ds.__getitems__(numbers) if getattr(ds, "__getitems__", None) else [ds[number] for number in numbers]
+        return [_own_containers(row) for row in rows]
+
+    def stored_lengths(self) -> np.ndarray | None:
+        """Of the first rows, where Arrow has their ids."""
+        ds = self.stored.ds if is_live(self.stored) else self.stored
+        if not isinstance(ds, datasets.Dataset) or "input_ids" not in ds.column_names or not len(ds):
+            return None
+        ids = ds.with_format("arrow", columns=["input_ids"])[:MOST_LENGTHS]["input_ids"]
+        return np.asarray(pc.list_value_length(ids).fill_null(0))
 
     def collate(self, rows: list[Any]) -> Any:
-        return self._collator([_own_containers(row) for row in rows])
+        with rehearsal(self._training):
+            return self._collator([_own_containers(row) for row in rows])
 
     def collate_unfiltered(self, rows: list[Any]) -> Any:
         """With a new copy of the collator, and without `Trainer`'s removal of columns."""
-        return _own_collator(self._trainer.data_collator, self._trainer)([_own_containers(row) for row in rows])
+        with rehearsal(self._training):
+            return _own_collator(self._trainer.data_collator, self._trainer)([_own_containers(row) for row in rows])
 
     def start_pass(self, *, anew: bool = False) -> None:
         """Workers that aren't persistent start each pass with a new copy of the collator, and so of its generator."""

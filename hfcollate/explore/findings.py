@@ -7,13 +7,14 @@ import textwrap
 from dataclasses import dataclass
 from html import escape
 
-from hfcollate.explore.display import STYLE, Displayed, some
+from hfcollate.explore.display import STYLE, Displayed, printable, some
 
 CODES = (
     "step_fails",
     "beyond_table",
     "shifted_twice",
     "never_shifted",
+    "shift_ignored",
     "wrong_objective",
     "labels_overwritten",
     "eos_never_target",
@@ -39,6 +40,9 @@ class Finding:
     code: str  # one of CODES
     message: str
     remedy: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", printable(self.message))
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message} {self.remedy}"

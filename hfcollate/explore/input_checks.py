@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hfcollate.collators.base import Collator
 from hfcollate.columns import NO_TARGET
 from hfcollate.explore.feed import Feed
 from hfcollate.explore.findings import Finding
@@ -18,7 +19,8 @@ HEAVY_PADDING = 0.5
 
 
 def tables(sample: Sample) -> Iterator[Finding]:
-    facts, rows = sample.facts, sample.rows
+    """Evaluation's batches count too: they come hours into a run."""
+    facts, rows = sample.facts, [*sample.rows, *(row for batch in sample.evaluated for row in batch.rows)]
     if not rows:
         return
     ids = [row.ids for row in rows]
@@ -51,6 +53,26 @@ def tables(sample: Sample) -> Iterator[Finding]:
         )
 
 
+def classes(sample: Sample) -> Iterator[Finding]:
+    """Labels past the outputs of a classifier or of an encoder-decoder."""
+    model, name = sample.trainer.model, sample.facts.name
+    if name.endswith(("ForSequenceClassification", "ForTokenClassification")):
+        config = getattr(model, "config", None)
+        size = getattr(config, "num_labels", 0)
+        size *= size > 1 and getattr(config, "problem_type", None) in (None, "single_label_classification")
+        remedy = "Number the classes from 0, and load the model with num_labels= their count."
+    else:
+        decodes = sample.kind == "decoder" and sample.facts.is_encoder_decoder
+        head = model.get_output_embeddings() if decodes and hasattr(model, "get_output_embeddings") else None
+        size = getattr(head, "out_features", 0)
+        remedy = "After adding tokens, call model.resize_token_embeddings(len(tokenizer))."
+    given: list[Any] = [batch.inputs.get("labels") for batch in [*sample.batches, *sample.evaluated]]
+    whole = (labels for labels in given if torch.is_tensor(labels) and not labels.is_floating_point())
+    found = {label for labels in whole for label in labels.unique().tolist()} - {NO_TARGET}
+    if size and (outside := [label for label in sorted(found) if not 0 <= label < size]):
+        yield Finding("beyond_table", f"A batch holds the label {outside[-1]}, and {name} has {size:,}.", remedy)
+
+
 def _embedded_ids(sample: Sample) -> int | None:
     """The table's own size: a config can say less, as where a model has further ids for pictures."""
     try:
@@ -76,19 +98,34 @@ def sparse_attention(sample: Sample, evaluation: list[Feed]) -> Iterator[Finding
         )
         return
     widths: list[float] = [len(batch.rows[0].ids) for batch in sample.batches]
-    widths += [_width(sample, feed, rows) for feed in evaluation for rows in feed.rows()]
-    alone = [_width(sample, sample.feed, [row]) for batch in sample.batches for row in batch.features]
-    # Any batch whose rows all are short will do it, and an epoch's last may be small.
-    short, size, args = np.mean(np.array(alone) <= limit), sample.feed.batch_size, sample.trainer.args
-    last = (sample.feed.size or 0) % size * (not args.dataloader_drop_last)
-    expected = short**size * batches_in_run(sample) + (short**last if last else 0)
-    if min(widths) <= limit or expected > 0.01:
-        cause = f"A batch is {min(widths):,} tokens wide" if min(widths) <= limit else f"{short:.0%} of rows are short"
+    widths += [len(batch.rows[0].ids) for batch in sample.evaluated if batch.rows]
+    cause = f"A batch is {min(widths):,} tokens wide" if min(widths) <= limit else None
+    for feed in [sample.feed, *evaluation]:
+        cause = cause or _risk_of_short_batch(sample, feed, limit)
+    if cause:
         yield Finding(
             "full_attention",
             f"{cause}, and one batch of at most {limit} switches {sample.facts.name} to full attention for good.",
             remedy,
         )
+
+
+def _risk_of_short_batch(sample: Sample, feed: Feed, limit: int) -> str | None:
+    """One rare row can do it, so the lengths of all stored rows count."""
+    lengths = feed.stored_lengths()
+    if lengths is None:
+        collator = sample.trainer.data_collator
+        if isinstance(collator, Collator) and collator.model is None and collator.padding != "max_length":
+            return f"{collator.name} has no model=, so it leaves short rows short"
+        short = np.mean([_width(sample, feed, [row]) <= limit for rows in feed.rows() for row in rows])
+    else:
+        short = np.mean(lengths <= limit) * (_width(sample, feed, feed.fetch([int(lengths.argmin())])) <= limit)
+    # Any batch whose rows all are short will do it, and a pass's last may be small.
+    size, rows = feed.batch_size, feed.size or 0
+    batches = batches_in_run(sample) if feed is sample.feed else rows // size
+    last = rows % size * (not sample.trainer.args.dataloader_drop_last)
+    expected = short**size * batches + (short**last if last else 0)
+    return f"{100 * short:.3g}% of rows are short" if expected > 0.01 else None
 
 
 def _wants_blocks(part: Any) -> bool:

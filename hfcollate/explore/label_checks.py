@@ -8,7 +8,7 @@ import numpy as np
 
 from hfcollate.columns import NO_TARGET
 from hfcollate.explore.display import some
-from hfcollate.explore.fed import read_row, unpadded
+from hfcollate.explore.fed import is_flat, read_row, unpadded
 from hfcollate.explore.findings import Finding
 from hfcollate.explore.sample import Sample
 
@@ -52,7 +52,7 @@ def objective(sample: Sample) -> Iterator[Finding]:
 
 def overwritten_labels(sample: Sample) -> Iterator[Finding]:
     features = [row for batch in sample.batches for row in batch.features]
-    if sample.kind != "aligned" or not all(isinstance(row, Mapping) and "input_ids" in row for row in features):
+    if sample.kind != "aligned" or not all(_has_ids(row) for row in features):
         return
     kept = ({name: row[name] for name in sample.feed.kept_columns(row)} for row in features)
     given = [read_row(row, sample.special) for row in kept if "input_ids" in row]
@@ -71,9 +71,7 @@ def eos_targets(sample: Sample) -> Iterator[Finding]:
     special = sample.special
     if not sample.predicts_next or special.eos is None or not _count(sample):
         return
-    generation = getattr(sample.trainer.model, "generation_config", None)
-    stops = [special.eos, *np.ravel(getattr(generation, "eos_token_id", None) or [])]
-    present, lengths = 0, []
+    present, lengths, stops = 0, [], _stops(sample)
     for row in sample.rows:
         targets = np.where(row.real, sample.targets(row), NO_TARGET)
         scored = np.concatenate([targets != NO_TARGET, [False, False]])
@@ -96,6 +94,25 @@ def eos_targets(sample: Sample) -> Iterator[Finding]:
             f"At least {ended} documents end in these batches, and none with EOS, so the model never learns to stop.",
             "Add it: Tokenize(tokenizer, eos=True).",
         )
+
+
+def decoder_eos(sample: Sample) -> Iterator[Finding]:
+    if not sample.facts.is_encoder_decoder or sample.kind != "decoder" or sample.special.eos is None:
+        return
+    answers = [targets[targets != NO_TARGET] for targets in map(sample.targets, sample.rows)]
+    lengths = [len(answer) for answer in answers if len(answer)]
+    # Answers of one length may all have been cut, or be classes that need no end.
+    if len(set(lengths)) > 1 and not np.isin(np.concatenate(answers), _stops(sample)).any():
+        yield Finding(
+            "eos_never_target",
+            f"None of {some(len(lengths), 'answer')} ends with EOS, so the model never learns to stop.",
+            "Tokenize them with special tokens, as Tokenize(tokenizer, target=column) does.",
+        )
+
+
+def _stops(sample: Sample) -> np.ndarray:
+    generation = getattr(sample.trainer.model, "generation_config", None)
+    return np.array([sample.special.eos, *np.ravel(getattr(generation, "eos_token_id", None) or [])])
 
 
 def padding_targets(sample: Sample) -> Iterator[Finding]:
@@ -154,7 +171,7 @@ def rows_without_target(sample: Sample) -> Iterator[Finding]:
 
 def double_bos(sample: Sample) -> Iterator[Finding]:
     first = sample.stored[0][0]
-    if isinstance(first, Mapping) and "input_ids" in first and read_row(first, sample.special).prefixes is not None:
+    if _has_ids(first) and read_row(first, sample.special).prefixes is not None:
         return  # a dialogue without context has its two parts' BOS side by side
     heads = [row.ids[start : min(start + 2, stop)] for row in sample.rows for start, stop in row.documents]
     if doubled := sum(head.tolist() == [sample.special.bos] * 2 for head in heads):
@@ -164,6 +181,10 @@ def double_bos(sample: Sample) -> Iterator[Finding]:
             "twice: the text had it already, as a chat template's does, and the tokenizer added another.",
             "Tokenize with add_special_tokens=False, or use TokenizeChat(tokenizer).",
         )
+
+
+def _has_ids(row: object) -> bool:
+    return isinstance(row, Mapping) and is_flat(row.get("input_ids"))
 
 
 def _count(sample: Sample) -> int:

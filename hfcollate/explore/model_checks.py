@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import cross_entropy
 
 from hfcollate.columns import NO_TARGET
-from hfcollate.explore.fed import FedRow, read_row
+from hfcollate.explore.fed import FedRow, is_flat, read_row
 from hfcollate.explore.feed import stand_in
 from hfcollate.explore.findings import Finding
 from hfcollate.explore.sample import Sample, SampledBatch
@@ -64,7 +65,15 @@ def shifting(prober: Prober) -> Iterator[Finding]:
         shifts = sample.facts.shifts_labels if sample.facts.causal and not own_loss else None
         if shifts is None:
             sample.skipped.append("whether the shifted labels are shifted again, since the loss is not a plain one.")
-    if shifts and sample.kind == "shifted":
+    # Smoothing is the cause only where the model's own loss would have been right.
+    if _smoothing(prober) and shifts == (sample.kind == "shifted") != sample.facts.shifts_labels:
+        yield Finding(
+            "shifted_twice" if shifts else "never_shifted",
+            f"Label smoothing replaces the loss of {sample.facts.name}, and decides by the class's name "
+            + ("to shift labels that are shifted already." if shifts else "not to shift: the model learns to copy."),
+            "Leave label_smoothing_factor at 0, or smooth in a compute_loss_func of your own.",
+        )
+    elif shifts and sample.kind == "shifted":
         yield Finding(
             "shifted_twice",
             f"Each label is the next token already, and the loss of {sample.facts.name} shifts labels again: the "
@@ -80,6 +89,42 @@ def shifting(prober: Prober) -> Iterator[Finding]:
         )
 
 
+def _smoothing(prober: Prober) -> float:
+    smoother = prober.trainer.label_smoother
+    return 0.0 if smoother is None or prober.trainer.compute_loss_func is not None else float(smoother.epsilon)
+
+
+def unread_shift(prober: Prober) -> Iterator[Finding]:
+    """Change the targets that only `shift_labels` has, and see whether the loss moves."""
+    inputs: Any = prober.batch.inputs
+    labels, following = inputs.get("labels"), inputs.get("shift_labels")
+    if not (torch.is_tensor(labels) and torch.is_tensor(following)) or labels.shape != following.shape:
+        return
+    lost = following != NO_TARGET
+    lost[..., :-1] &= labels[..., 1:] == NO_TARGET
+    if not lost.any() or torch.equal(labels, following):
+        return
+    changed = torch.where(lost, (following == 0).to(following.dtype), following)
+    if prober.run({**inputs, "shift_labels": changed}, prober.items)[0] == prober.loss:
+        culprit = "Label smoothing" if _smoothing(prober) else "The loss"
+        yield Finding(
+            "shift_ignored",
+            f"{culprit} reads 'labels' and not 'shift_labels'. Each row's last target, often its EOS, is lost, and "
+            "Trainer's num_items_in_batch still counts it.",
+            "Leave out the collator's shift_labels=True"
+            + (", or leave label_smoothing_factor at 0." if _smoothing(prober) else "."),
+        )
+
+
+def finite_loss(prober: Prober) -> Iterator[Finding]:
+    if not math.isfinite(prober.loss):
+        yield Finding(
+            "step_fails",
+            f"The loss of a batch is {prober.loss}, which Trainer's log hides by default.",
+            "Look for NaN in the weights and the labels. Under float16, try bfloat16.",
+        )
+
+
 def _loss_shifts(prober: Prober) -> bool | None:
     """Which of the two cross-entropies the loss is, if it clearly is one."""
     logits, labels = prober.logits, prober.batch.inputs["labels"]
@@ -90,9 +135,8 @@ def _loss_shifts(prober: Prober) -> bool | None:
         total = count = 0.0
         for row_logits, row_labels in zip(logits, labels.to(logits.device).long(), strict=True):
             wanted = row_labels[shift:]
-            total += float(
-                torch.nn.functional.cross_entropy(row_logits[: len(wanted)].float(), wanted, reduction="sum")
-            )
+            scores = row_logits[: len(wanted)].float()
+            total += float(cross_entropy(scores, wanted, reduction="sum", label_smoothing=_smoothing(prober)))
             count += int((wanted != NO_TARGET).sum())
         divisors = [count] if prober.items is None else [count, float(torch.as_tensor(prober.items).float().mean())]
         misses.append(min(abs(total / max(divisor, 1) - prober.loss) for divisor in divisors))
@@ -167,4 +211,4 @@ def _packed_rows(sample: Sample) -> Iterator[tuple[SampledBatch, int, FedRow, in
 
 
 def _has_lengths(row: Any) -> bool:
-    return isinstance(row, Mapping) and "input_ids" in row and "seq_lengths" in row
+    return isinstance(row, Mapping) and is_flat(row.get("input_ids")) and "seq_lengths" in row

@@ -26,8 +26,7 @@ class Picked:
     batch: Mapping[str, Any] | None = None  # if the rows were collated
 
 
-def pick(data: Any, wanted: int | Sequence[int]) -> Picked:
-    """`wanted` is a count of first rows, or row numbers."""
+def pick(data: Any, wanted: slice | Sequence[int]) -> Picked:
     if isinstance(data, SPLITS):
         raise TypeError(f"show draws one split, and got {list(data)}. Pass one, as in ds[{next(iter(data), '')!r}].")
     if hasattr(data, "get_train_dataloader"):
@@ -37,6 +36,10 @@ def pick(data: Any, wanted: int | Sequence[int]) -> Picked:
     if isinstance(data, torch.utils.data.DataLoader):
         with own_random_state():
             return pick(next(iter(data)), wanted)
+    if hasattr(data, "iloc"):  # pandas, whose [] goes by name
+        numbers = _numbers(wanted, len(data))
+        rows = (dict(data.iloc[number]) if data.ndim > 1 else data.iloc[number] for number in numbers)
+        return Picked(list(zip(numbers, map(_as_row, rows), strict=True)), len(data))
     if isinstance(data, pa.Table):
         data = datasets.Dataset(data, fingerprint="show")
     if isinstance(data, Mapping):
@@ -53,14 +56,15 @@ def pick(data: Any, wanted: int | Sequence[int]) -> Picked:
         raise TypeError(
             f"show takes a dataset, a batch, rows or ids, not a {type(data).__name__}. The data comes first."
         )
-    if not isinstance(wanted, int) and min(wanted) < 0:
+    ends = [wanted.start or 0, -1 if wanted.stop is None else wanted.stop] if isinstance(wanted, slice) else wanted
+    if min(ends) < 0:
         raise ValueError("show can't count from the end of a stream. Pass row numbers from 0.")
     stream = own_dataset(data) if _is_stream(data) else data  # reading a stream resets its state_dict
-    head = list(itertools.islice(stream, wanted if isinstance(wanted, int) else max(wanted) + 1))
+    head = list(itertools.islice(stream, max(ends) + (not isinstance(wanted, slice))))
     return Picked([(number, _as_row(head[number])) for number in _numbers(wanted, len(head))], None)
 
 
-def _from_columns(data: Mapping[str, Any], wanted: int | Sequence[int]) -> Picked:
+def _from_columns(data: Mapping[str, Any], wanted: slice | Sequence[int]) -> Picked:
     key = id_key(data)
     if key is None:
         return pick(data["text"], wanted) if "text" in data else pick([data], wanted)
@@ -80,11 +84,13 @@ def _is_id(value: Any) -> bool:
     return hasattr(value, "__index__") and not is_sequence(value)
 
 
-def _numbers(wanted: int | Sequence[int], total: int) -> list[int]:
+def _numbers(wanted: slice | Sequence[int], total: int) -> list[int]:
     if not total:
         raise ValueError("show got no rows.")
-    if isinstance(wanted, int):
-        return list(range(min(wanted, total)))
+    if isinstance(wanted, slice):
+        if not (numbers := list(range(total)[wanted])):
+            raise IndexError(f"show was asked for {wanted}, and there are {total:,} rows.")
+        return numbers
     if outside := [number for number in wanted if not -total <= number < total]:
         raise IndexError(f"show was asked for row {outside[0]}, and there are {total:,} rows.")
     return [number % total for number in wanted]

@@ -19,12 +19,28 @@ def quick_products(model: Any) -> Any:
         torch.backends.cpu.get_cpu_capability() == "AVX512"
         and torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and not torch.is_autocast_enabled("cpu")
         and all(map(_is_plain, model.parameters()))
-        and not any(hasattr(part, "_orig_mod") or part._compiled_call_impl for part in model.modules())
+        and not any(
+            hasattr(part, "_orig_mod") or getattr(part, "_compiled_call_impl", None) for part in model.modules()
+        )
+        and _works()
     )
     return _OneDnn() if suits else contextlib.nullcontext()
+
+
+def _product(inputs: Any, weight: Any, bias: Any) -> Any:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _works() -> bool:
+    """The op is private, so another torch may lack it, or take other arguments, or mean something else by them."""
+    values = torch.arange(-10, 12, dtype=torch.float32, device="cpu")
+    inputs, weight, bias = values[:12].view(3, 4), values[12:20].view(2, 4), values[20:]
+    try:
+        return torch.equal(_product(inputs, weight, bias), inputs @ weight.t() + bias)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
 class _OneDnn(TorchFunctionMode):
@@ -36,7 +52,7 @@ class _OneDnn(TorchFunctionMode):
             dense = fits and (weight.is_contiguous() or weight.t().is_contiguous())
             plain_bias = bias is None or (_is_plain(bias) and bias.shape == weight.shape[:1] and bias.is_contiguous())
             if dense and plain_bias and _is_plain(inputs) and _is_plain(weight):
-                return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+                return _product(inputs, weight, bias)
         return function(*args, **(kwargs or {}))
 
 

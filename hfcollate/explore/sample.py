@@ -10,7 +10,7 @@ import numpy as np
 
 from hfcollate.collators.model_facts import ModelFacts
 from hfcollate.columns import NO_TARGET
-from hfcollate.explore.fed import FedRow, id_key, label_kind, read_row, split_batch
+from hfcollate.explore.fed import FedRow, id_key, is_flat, label_kind, read_row, split_batch
 from hfcollate.explore.feed import Feed
 from hfcollate.explore.special_ids import SpecialIds
 
@@ -27,17 +27,20 @@ class Sample:
         self.trainer, self.feed, self.special = trainer, feed, special
         self.facts = ModelFacts.of(trainer.model)
         self.skipped: list[str] = []
-        self.batches: list[SampledBatch] = []
-        for features in feed.rows():
-            inputs = feed.collate(features)
-            self.batches.append(SampledBatch(features, inputs, self.read(inputs)))
+        self.batches = self.take(feed)
         if not self.batches:
             raise ValueError("the training dataset gives no batch")
         self.stored = feed.rows(stored=True) if feed.lost_columns else [batch.features for batch in self.batches]
         self.rows = [row for batch in self.batches for row in batch.rows]
         self.kind = "masked" if "enc_labels" in self.keys else label_kind(self.rows, special)
+        # The model knows better than the labels' values do.
         if self.facts.packing.pooled:  # its labels belong to the row, even if each has several
             self.kind = "none"
+        elif self.kind != "none" and self.facts.name.endswith("ForTokenClassification"):
+            self.kind = "tags"
+        elif self.kind != "none" and self.facts.is_encoder_decoder:
+            self.kind = "decoder"
+        self.evaluated: list[SampledBatch] = []
 
     @property
     def keys(self) -> Any:
@@ -50,13 +53,15 @@ class Sample:
         allowed = self.facts.causal is not False or paired or "generation_mask" in self.keys
         return self.kind in ("aligned", "shifted") and allowed and not self.facts.is_encoder_decoder
 
+    def take(self, feed: Feed) -> list[SampledBatch]:
+        collated = ((features, feed.collate(features)) for features in feed.rows())
+        return [SampledBatch(features, inputs, self.read(inputs)) for features, inputs in collated]
+
     def read(self, inputs: Any) -> list[FedRow]:
         if not isinstance(inputs, Mapping):
             raise TypeError(f"the collator gives a {type(inputs).__name__}, and Trainer needs a dict")
         key = id_key(inputs)
-        if key is None or np.ndim(inputs[key][0]) == 0 or np.shape(inputs[key][0])[1:] not in ((), (1,)):
-            return []
-        return [read_row(row, self.special) for row in split_batch(inputs)]
+        return [read_row(row, self.special) for row in split_batch(inputs)] if key and is_flat(inputs[key][0]) else []
 
     def targets(self, row: FedRow) -> np.ndarray:
         """The labels that reach the loss, each in the column where the batch has it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,12 +18,12 @@ from hfcollate.collators.padding import pad, real_tokens
 from hfcollate.columns import NO_TARGET
 from hfcollate.explore.arguments import whole_number
 from hfcollate.explore.products import quick_products
-from hfcollate.explore.sources import SPLITS, row_batches
+from hfcollate.explore.sources import SPLITS, is_live, row_batches
 from hfcollate.explore.spelling import Speller
 from hfcollate.explore.untouched import borrowed
 from hfcollate.ragged import Ragged, offsets_of
 from hfcollate.rows import Rows
-from hfcollate.steps.base import Context
+from hfcollate.steps.base import Context, run_steps
 from hfcollate.steps.cutting import Bodies
 from hfcollate.steps.tokenize import Tokenize
 from hfcollate.steps.window import Window
@@ -88,14 +88,21 @@ def perplexity(
     known = TokenizerSnapshot.of(tok, vocabulary=False)
     even = known if known.eos_id is None else replace(known, eos_id=None, sep_id=known.eos_id)
     window = Window(even, length, overlap=overlap, join=join, score_overlap=False)
-    ds, tokenize = _as_dataset(ds, column), Tokenize(tok, column)
+    ds, steps = (ds.ds, ds.steps) if is_live(ds) else (_as_dataset(ds, column), ())
+    tokenize = Tokenize(tok, column)
     ledger, nats, rows_read = _Ledger(tok, window), 0.0, 0
     products = quick_products(model)
 
     with borrowed(model), datasets.utils.tqdm(desc="Perplexity", unit=" tokens", unit_scale=True) as bar:
         for rows in row_batches(ds, "perplexity"):
             rows_read += len(rows)
+            rows = run_steps(steps, rows, Context())
             if column in rows.other or "input_ids" not in rows.tokens:
+                if "labels" in rows.tokens and (rows.tokens["labels"].values == NO_TARGET).any():
+                    raise ValueError(
+                        f"perplexity could score all of the column {column!r}, or only what 'labels' ask for. Remove "
+                        "one of the two, with ds.remove_columns."
+                    )
                 text = rows.text(column, "perplexity")
                 rows = _documents(tokenize.run(rows, Context()), facts)
                 ledger.add_documents(rows, pc.sum(pc.binary_length(text)).as_py() or 0)
@@ -135,6 +142,8 @@ def _window_length(model: Any, facts: ModelFacts, length: int | None) -> int:
 def _as_dataset(ds: Any, column: str) -> Any:
     if isinstance(ds, SPLITS):
         raise TypeError(f"perplexity scores one split, and got {list(ds)}. Pass one, as in ds[{list(ds)[-1]!r}].")
+    if isinstance(ds, Mapping):
+        return datasets.Dataset.from_dict(dict(ds))
     if isinstance(ds, (str, list, tuple, datasets.Column)):
         items = [ds] if isinstance(ds, str) else list(ds)
         as_rows = items and isinstance(items[0], dict)
@@ -152,10 +161,9 @@ def _documents(rows: Rows, facts: ModelFacts) -> Rows:
             "perplexity scores each token from those before it, and these rows are masked, shifted or dialogue rows. "
             "Pass the text, or rows whose labels are their ids or -100."
         )
-    if facts.vocab_size and ids.values.max(initial=0) >= facts.vocab_size:
-        largest = int(ids.values.argmax())
+    if facts.vocab_size and len(outside := np.flatnonzero((ids.values < 0) | (ids.values >= facts.vocab_size))):
         raise ValueError(
-            f"perplexity found the id {ids.values.max()} in {rows.name_row(ids.row_of(largest))}, and "
+            f"perplexity found the id {ids.values[outside[0]]} in {rows.name_row(ids.row_of(int(outside[0])))}, and "
             f"{facts.name} has {facts.vocab_size:,} ids. Pass the model's own tokenizer."
         )
     lengths = rows.document_lengths()

@@ -79,11 +79,11 @@ def show(
     return View(panels, [_NOTES[kind]] if kind in _NOTES else [])
 
 
-def _wanted(rows: Any) -> int | list[int]:
-    if isinstance(rows, slice) and rows.stop is not None and min(rows.start or 0, rows.stop) >= 0:
-        rows = range(rows.stop)[rows]
+def _wanted(rows: Any) -> slice | list[int]:
+    if isinstance(rows, slice):
+        return rows
     if not hasattr(rows, "__len__"):
-        return int(whole_number("show", "rows", rows, 1))
+        return slice(whole_number("show", "rows", rows, 1))
     numbers = to_numpy(rows)
     if numbers.ndim != 1 or numbers.dtype.kind not in "iu" or not len(numbers):
         raise ValueError(f"show: rows must be a count or a list of row numbers, not {rows!r:.80}.")
