@@ -25,6 +25,7 @@ _MODEL_OPTIONS = (
     *("dropout", "unk_token", "fuse_unk", "byte_fallback", "ignore_merges", "max_input_chars_per_word"),
     *("continuing_subword_prefix", "end_of_word_suffix", *_SAMPLING),
 )
+_MODEL = ',"model":{"type":'  # opens the last part of a definition
 
 Template = tuple[tuple[int, int], ...]  # (a token id, FIRST or SECOND; its type id)
 
@@ -141,8 +142,12 @@ class TokenizerSnapshot:
 
 @functools.lru_cache(maxsize=4)
 def _load_backend(definition: str, split_special_tokens: bool) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer.from_str(definition)
-    _restore_unigram(backend, definition)
+    # Loading numbers added tokens anew, wrongly if the vocabulary has holes. A stand-in model pins their ids.
+    settings = json.loads(definition.partition(_MODEL)[0] + "}")
+    ids = {token["content"]: token["id"] for token in settings["added_tokens"]}
+    settings["model"] = {"type": "WordLevel", "vocab": ids, "unk_token": ""}
+    backend = tokenizers.Tokenizer.from_str(json.dumps(settings))
+    backend.model = _load_model(definition)
     backend.encode_special_tokens = split_special_tokens
     return backend
 
@@ -150,17 +155,19 @@ def _load_backend(definition: str, split_special_tokens: bool) -> tokenizers.Tok
 @functools.lru_cache(maxsize=4)
 def _load_wrapper(pickled: bytes, definition: str | None) -> Any:
     tok = pickle.loads(pickled)
-    if definition is not None:
-        _restore_unigram(tok.backend_tokenizer, definition)
+    if definition is not None and isinstance(tok.backend_tokenizer.model, tokenizers.models.Unigram):
+        tok.backend_tokenizer.model = _load_model(definition)
     return tok
 
 
-def _restore_unigram(backend: tokenizers.Tokenizer, definition: str) -> None:
-    """`tokenizers` misreads the last bit of some scores in JSON, which settles ties between pieces differently."""
-    if isinstance(backend.model, tokenizers.models.Unigram):
-        model = json.loads(definition)["model"]
-        options = {name: model[name] for name in ("unk_id", "byte_fallback", *_SAMPLING) if name in model}
-        backend.model = tokenizers.models.Unigram([(piece, score) for piece, score in model["vocab"]], **options)
+def _load_model(definition: str) -> Any:
+    alone = "{" + definition[definition.index(_MODEL) + 1 :]
+    if not alone.startswith('{"model":{"type":"Unigram"'):
+        return tokenizers.Tokenizer.from_str(alone).model
+    # `tokenizers` misreads the last bit of some scores in JSON, and would settle ties between pieces differently.
+    model = json.loads(alone)["model"]
+    options = {name: model[name] for name in ("unk_id", "byte_fallback", *_SAMPLING) if name in model}
+    return tokenizers.models.Unigram([(piece, score) for piece, score in model["vocab"]], **options)
 
 
 def _require_tokenizer(tok: Any) -> None:

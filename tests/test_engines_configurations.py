@@ -152,6 +152,18 @@ def test_ties_between_pieces_are_settled_alike_by_engines_and_copies():
     assert engines.encode(in_worker, pa.array(rows)).tolist() == own
 
 
+def test_added_tokens_keep_their_ids_in_a_vocabulary_with_holes():
+    backend = tokenizers.Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1, "far": 9}))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tok = PreTrainedTokenizerFast(tokenizer_object=backend)
+    tok.add_tokens(["far"])
+    tok.add_tokens(["new"])
+    in_worker = pickle.loads(pickle.dumps(TokenizerSnapshot.of(tok)))
+    assert in_worker.backend().encode("a far new").ids == tok("a far new")["input_ids"] == [1, 9, 10]
+    assert engines.engine_name(in_worker) == "word table"
+    assert engines.encode(in_worker, pa.array(["a far new"])).tolist() == [[1, 9, 10]]
+
+
 def test_a_unigram_model_that_samples_goes_on_sampling():
     backend = tokenizers.Tokenizer(models.Unigram([("a", -1.0), ("aa", -2.0)], 0))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
