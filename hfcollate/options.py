@@ -1,10 +1,37 @@
 """Checks for options, so that an impossible one fails when a step or collator is made."""
 
 import dataclasses
+import inspect
 import numbers
-from typing import Any
+from typing import Any, Self
 
 MAX_LENGTH = 2**24  # tokens in a window, a pack or a padded row
+
+
+class TokenizerFirst:
+    """Gives a remedy where Python would only say that the arguments don't fit, or blame the wrong one."""
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        if args or options:  # unpickling passes none
+            signature = inspect.signature(cls.__init__)
+            try:
+                signature.bind(None, *args, **options)
+            except TypeError as error:
+                names = list(signature.parameters)[1:]
+                if names[:1] == ["tok"]:
+                    raise TypeError(_misfit(cls.__name__, names[1:], args, options, error)) from None
+        return super().__new__(cls)
+
+
+def _misfit(user: str, names: list[str], args: tuple[Any, ...], options: dict[str, Any], error: TypeError) -> str:
+    if "tokenizer" in options:
+        return f"{user} takes the tokenizer first, without a keyword: {user}(tokenizer, ...)."
+    if "tok" not in options and (not args or isinstance(args[0], numbers.Number)):
+        given = [*map(repr, args), *(f"{name}=..." for name in options)]
+        return f"{user} needs the tokenizer first: {user}(tokenizer, {', '.join(given)})."
+    unknown = [name for name in options if name not in ("tok", *names)]
+    cause = f"there is no option {unknown[0]!r}" if unknown else error
+    return f"{user}: {cause}. After the tokenizer, pass these by name: {', '.join(names)}."
 
 
 def require_int(owner: Any, name: str, least: int, most: int | None = None, *, optional: bool = False) -> None:

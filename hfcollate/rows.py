@@ -63,6 +63,11 @@ class Rows:
                 f"{user} needs a list of ids in each row of 'input_ids', and got single values. "
                 "With map, pass batched=True."
             )
+        if "enc_input_ids" in self.tokens:
+            raise ValueError(
+                f"{user} needs the column 'input_ids', and got ReplaceLMMask's two views. Make ReplaceLMMask the last "
+                "step, and collate its rows with DataCollatorForReplaceLM."
+            )
         raise ValueError(
             f"{user} needs the column 'input_ids', and the columns are {self.names}. "
             "Tokenize text first: apply(ds, Tokenize(tokenizer), ...)."

@@ -63,6 +63,13 @@ def fetching_loader() -> Any:
     return _running_loop().loader
 
 
+def waiting_collator() -> Any:
+    """For `__getitems__`: the collator of the `DataLoader` that called it, or None."""
+    fetcher = sys._getframe(2).f_locals.get("self")
+    collator = getattr(fetcher, "collate_fn", None)
+    return getattr(collator, "data_collator", collator)  # `Trainer` wraps it to remove columns
+
+
 @contextlib.contextmanager
 def rehearsal(training: bool) -> Iterator[None]:
     """Collators act, and refuse, as they will when `Trainer` trains or evaluates."""

@@ -18,7 +18,7 @@ from hfcollate.schema import features_after, require_dataset
 from hfcollate.steps.base import Context, Step, require_steps, run_steps
 from hfcollate.streams.view import LiveStream
 from hfcollate.tally import Tally
-from hfcollate.training_loop import Epoch
+from hfcollate.training_loop import Epoch, waiting_collator
 
 
 def live(ds: Any, *steps: Step) -> Any:
@@ -34,7 +34,7 @@ def live(ds: Any, *steps: Step) -> Any:
     """
     require_steps(steps, "live")
     if isinstance(ds, (datasets.DatasetDict, datasets.IterableDatasetDict)):
-        return {split: live(part, *steps) for split, part in ds.items()}
+        return _Splits({split: live(part, *steps) for split, part in ds.items()})
     require_dataset(ds, "live")
     for step in steps:
         if not step.row_for_row:
@@ -43,6 +43,11 @@ def live(ds: Any, *steps: Step) -> Any:
                 f"first: live(apply(ds, ..., {step.name}(...)), ...)."
             )
     return LiveStream(ds, steps) if isinstance(ds, datasets.IterableDataset) else LiveDataset(ds, steps)
+
+
+class _Splits(dict[str, Any]):
+    def __missing__(self, key: Any) -> Any:
+        raise KeyError(f"{key!r} is not among the splits {list(self)}. Pick one first, as in live(ds)['train'].")
 
 
 class LiveDataset(torch.utils.data.Dataset):
@@ -86,7 +91,9 @@ class LiveDataset(torch.utils.data.Dataset):
         return self._size
 
     def __getitems__(self, numbers: Sequence[int]) -> list[RowView]:
-        return views_of(self.fetch(numbers, self.epoch))
+        rows = self.fetch(numbers, self.epoch)
+        _refuse_unfit_collator(rows, waiting_collator())
+        return views_of(rows)
 
     def __getitem__(self, number: int) -> dict[str, Any]:
         if not hasattr(number, "__index__"):
@@ -102,3 +109,20 @@ class LiveDataset(torch.utils.data.Dataset):
     def __repr__(self) -> str:
         names = "".join(f", {step.name}" for step in self.steps)
         return f"live({self._size:,} rows{names}) with columns {self.column_names}"
+
+
+def _refuse_unfit_collator(rows: Rows, collator: Any) -> None:
+    """A stock collator would mix packed documents, or fail with a message that says nothing of the cause."""
+    if not str(getattr(collator, "__module__", "")).startswith(("transformers.data.", "torch.utils.data.")):
+        return
+    name = getattr(collator, "__name__", type(collator).__name__)
+    if rows.documents:
+        fault = "can't read packed or dialogue rows"
+    elif "default" in name.lower() and any(len(set(column.lengths)) > 1 for column in rows.tokens.values()):
+        fault = "doesn't pad, and these rows differ in length"
+    else:
+        return
+    raise ValueError(
+        f"{name} {fault}. Pass one of hfcollate's collators, such as DataCollatorForCausalLM(tokenizer, model=model), "
+        "to Trainer as data_collator= or to DataLoader as collate_fn=."
+    )

@@ -14,7 +14,7 @@ from hfcollate.collators.dispatch import Dispatch
 from hfcollate.collators.isolation import check_isolate, isolating_inputs
 from hfcollate.collators.model_facts import ModelFacts
 from hfcollate.columns import CLASS_COLUMNS, FILLS, ID_COLUMNS, NO_TARGET
-from hfcollate.options import MAX_LENGTH, as_names, require_choice, require_flags, require_int
+from hfcollate.options import MAX_LENGTH, TokenizerFirst, as_names, require_choice, require_flags, require_int
 from hfcollate.ragged import Ragged, count_up
 from hfcollate.row_format import with_restarts_as_documents
 from hfcollate.row_view import RowView
@@ -27,7 +27,7 @@ Batch = dict[str, Any]
 
 
 @dataclass(eq=False)
-class Collator(DataCollatorMixin):
+class Collator(DataCollatorMixin, TokenizerFirst):
     """Pad each per-token column with its own fill, and stack the numbers that belong to a row.
 
     It serves classification, regression, tagging and encoder-decoder rows. It gives `input_ids`, `attention_mask`
@@ -59,6 +59,11 @@ class Collator(DataCollatorMixin):
     return_tensors: str = "pt"
 
     def __post_init__(self) -> None:
+        if isinstance(self.tok, list):
+            raise TypeError(
+                f"The class {self.name} was called with a batch. Make a collator, and pass that: "
+                f"data_collator={self.name}(tokenizer, model=model)."
+            )
         require_flags(self)
         self.tokenizer = None if isinstance(self.tok, TokenizerSnapshot) else self.tok  # `Trainer` saves this
         self.tok = TokenizerSnapshot.of(self.tok, vocabulary=False)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hfcollate import columns, rng
-from hfcollate.options import require_flags
+from hfcollate.options import TokenizerFirst, require_flags
 from hfcollate.ragged import Ragged
 from hfcollate.rows import Rows
 from hfcollate.steps.map_adapter import run_on_batch
@@ -77,7 +77,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class TokenizerStep(Step):
+class TokenizerStep(Step, TokenizerFirst):
     """A step whose first argument is the user's tokenizer, of which it keeps a snapshot."""
 
     encodes: ClassVar[bool] = True  # false for a step that reads ids, not text
@@ -128,6 +128,12 @@ def require_steps(steps: Sequence[Any], user: str) -> None:
             remedy = f"Make the step first: {step.__name__}(tokenizer, ...)."
         elif isinstance(step, (list, tuple)):
             remedy = f"Unpack them: {user}(ds, *steps)."
+        elif hasattr(step, "column_names"):
+            remedy = f"The dataset comes first: {user}(ds, *steps)."
+        elif hasattr(step, "all_special_ids"):
+            remedy = "Give the tokenizer to a step."
+        elif hasattr(step, "return_tensors"):
+            remedy = "A collator goes to Trainer, as data_collator=."
         else:
             remedy = f"Run a function of your own with ds.map, before or after {user}."
         raise TypeError(f"{user} takes steps such as Tokenize(tokenizer), and got {step!r:.80}. {remedy}")
