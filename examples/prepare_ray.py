@@ -107,7 +107,8 @@ def main(argv=None):
         parser.error(f"{args.out} exists. Name a new folder, so that the rows of two runs don't mix.")
     if missing := [shard for shard in args.shards if not os.path.isfile(shard)]:
         parser.error(f"{missing[0]} is not a file.")
-    if other := [shard for shard in args.shards if Path(shard).suffix in (".json", ".jsonl", ".csv", ".tsv")]:
+    tables = {".json", ".jsonl", ".ndjson", ".csv", ".tsv"}
+    if other := [shard for shard in args.shards if tables & set(Path(shard.lower()).suffixes[-2:])]:
         parser.error(f"{other[0]} would be read as plain text. Convert it: load_dataset(...).to_parquet(...).")
 
     tok = AutoTokenizer.from_pretrained(args.model)

@@ -30,7 +30,7 @@ def main(argv=None):
     gpu = torch.cuda.is_available()
     args.length = args.length or (1024 if args.model else 256 if not args.flex else 4096 if gpu else 512)
 
-    tok = AutoTokenizer.from_pretrained(args.model or "google-bert/bert-base-uncased")
+    tok = common.pretrained(AutoTokenizer, args.model or "google-bert/bert-base-uncased")
     texts = common.load_text(args) if args.data else manual_pages(args)
     if args.task == "classify":
         texts = with_classes(texts, args)
@@ -75,7 +75,7 @@ def with_classes(texts, args):
     if args.label not in texts.column_names:
         sys.exit(f"--task classify needs the column {args.label!r}, and {args.data} has {texts.column_names}.")
     texts = texts.select_columns([args.column, args.label]).rename_columns({args.label: "label"})
-    if texts.data["label"].null_count:
+    if {None, ""} & set(texts.unique("label")):
         sys.exit(f"The column {args.label!r} has empty cells. Fill them, or remove those rows.")
     return texts if hasattr(texts.features["label"], "names") else texts.class_encode_column("label")
 
@@ -86,7 +86,7 @@ def load_model(auto_class, tok, args, classes=2):
     if args.flex:  # FlexAttention has no dropout
         options |= {"attn_implementation": "flex_attention", "attention_probs_dropout_prob": 0.0}
     if args.model:
-        return auto.from_pretrained(args.model, dtype="float32", **options)
+        return common.pretrained(auto, args.model, dtype="float32", **options)
     options |= {"vocab_size": len(tok), "max_position_embeddings": args.length + -args.length % 64}
     options |= {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     if args.flex:
@@ -105,4 +105,4 @@ def evaluate(model, rows, collator, args):
 
 
 if __name__ == "__main__":
-    main()
+    common.run(main)

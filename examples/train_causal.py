@@ -15,7 +15,7 @@ def main(argv=None):
     set_seed(0)
 
     texts = common.load_text(args)
-    tok = AutoTokenizer.from_pretrained(args.model or "openai-community/gpt2")
+    tok = common.pretrained(AutoTokenizer, args.model or "openai-community/gpt2")
 
     start = time.perf_counter()
     rows = hc.apply(texts, hc.Tokenize(tok, args.column, eos=True), hc.Pack(tok, args.length))
@@ -28,7 +28,7 @@ def main(argv=None):
     )
 
     if args.model:
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
+        model = common.pretrained(AutoModelForCausalLM, args.model, dtype="float32")
     else:
         model = GPT2LMHeadModel(GPT2Config(n_positions=args.length, n_embd=64, n_layer=2, n_head=2))
     collator = hc.DataCollatorForCausalLM(tok, model=model)
@@ -36,4 +36,4 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
-    main()
+    common.run(main)

@@ -27,17 +27,17 @@ def main(argv=None):
     set_seed(0)
 
     chats = common.load_file(args.data, args.column) if args.data else sums_in_words()
-    tok = AutoTokenizer.from_pretrained(args.model)
+    tok = common.pretrained(AutoTokenizer, args.model)
     rows = hc.apply(chats, hc.TokenizeChat(tok, args.column, max_length=args.length), hc.Pack(tok, args.length))
 
     labels = rows[0]["labels"]
     print(f"Packed {sum(map(len, rows['seq_lengths'])):,} chats into {len(rows):,} rows.")
     print(f"The first row's targets: {tok.decode([label for label in labels if label != -100])!r}")
 
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
+    model = common.pretrained(AutoModelForCausalLM, args.model, dtype="float32")
     collator = hc.DataCollatorForCausalLM(tok, model=model)
     return common.train(model, rows, collator, args, batch_size=1, learning_rate=1e-4)
 
 
 if __name__ == "__main__":
-    main()
+    common.run(main)

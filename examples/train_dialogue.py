@@ -81,13 +81,13 @@ def main(argv=None):
     args = parser.parse_args(argv)
     set_seed(0)
 
-    dialogues = common.load_file(args.data, args.column) if args.data else small_talk()
-    tok = AutoTokenizer.from_pretrained(args.model or "google-bert/bert-base-uncased")
+    dialogues = common.load_file(args.data, args.column, args.response) if args.data else small_talk()
+    tok = common.pretrained(AutoTokenizer, args.model or "google-bert/bert-base-uncased")
     step = hc.Dialogue(tok, args.column, args.response, separator=args.separator, max_length=args.length, roles=True)
     rows = hc.apply(dialogues, step)
 
     if args.model:  # an encoder with two token types, such as BERT
-        body = AutoModel.from_pretrained(args.model, dtype="float32")
+        body = common.pretrained(AutoModel, args.model, dtype="float32")
     else:
         sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
         body = BertModel(BertConfig(vocab_size=len(tok), max_position_embeddings=args.length + 1, **sizes))
@@ -98,4 +98,4 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
-    main()
+    common.run(main)

@@ -15,14 +15,14 @@ def main(argv=None):
     set_seed(0)
 
     texts = common.load_text(args)
-    tok = AutoTokenizer.from_pretrained(args.model or "google-bert/bert-base-uncased")
+    tok = common.pretrained(AutoTokenizer, args.model or "google-bert/bert-base-uncased")
     rows = hc.apply(texts, hc.Tokenize(tok, args.column), hc.Pack(tok, args.length))
     rows = (hc.apply if args.stored else hc.live)(rows, hc.Mask(tok, unit=args.unit))
     print(f"Packed {len(texts):,} documents into {len(rows):,} rows. The first, masked:")
     print(tok.decode(rows[0]["input_ids"]))
 
     if args.model:
-        model = AutoModelForMaskedLM.from_pretrained(args.model, dtype="float32")
+        model = common.pretrained(AutoModelForMaskedLM, args.model, dtype="float32")
     else:
         sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
         model = BertForMaskedLM(BertConfig(max_position_embeddings=args.length, **sizes))
@@ -34,4 +34,4 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
-    main()
+    common.run(main)

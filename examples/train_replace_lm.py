@@ -85,8 +85,8 @@ def main(argv=None):
     args = parser.parse_args(argv)
     set_seed(0)
 
-    texts = common.load_text(args)
-    tok = AutoTokenizer.from_pretrained(args.model or "google-bert/bert-base-uncased")
+    texts = common.load_text(args, args.title)
+    tok = common.pretrained(AutoTokenizer, args.model or "google-bert/bert-base-uncased")
     if args.title:
         rows = hc.apply(texts, hc.Tokenize(tok, args.title, pair=args.column, max_length=args.length))
         rows = rows.filter(lambda ids: not set(ids) <= {*tok.all_special_ids}, input_columns="input_ids")
@@ -97,7 +97,7 @@ def main(argv=None):
         print(f"{side}oder's view: {tok.decode(rows[0][f'{side}_input_ids'])}")
 
     encoder, generator = (
-        AutoModelForMaskedLM.from_pretrained(name, dtype="float32") if name else small_bert(tok, args.length, *size)
+        common.pretrained(AutoModelForMaskedLM, name, dtype="float32") if name else small_bert(tok, args.length, *size)
         for name, size in ((args.model, (64, 3)), (args.generator, (32, 1)))
     )
     if not isinstance(encoder, BertForMaskedLM) or encoder.config.vocab_size != generator.config.vocab_size:
@@ -108,4 +108,4 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
-    main()
+    common.run(main)

@@ -1,4 +1,5 @@
 import gzip
+import importlib
 
 import common
 import datasets
@@ -37,6 +38,7 @@ def test_it_takes_the_users_file_and_model(tmp_path):
     ("name", "content", "documents"),
     [
         ("bom.txt", "\ufeffoak", ["oak"]),
+        ("notes [1].txt", "oak", ["oak"]),
         ("crlf.txt", "oak\r\n\r\nelm\r\n", ["oak", "elm"]),
         ("nulls.csv", "\ufefftext,id\r\nNA,1\r\nnull,2\r\n,3\r\n", ["NA", "null"]),
         ("numbers.csv", "text\n007\n1.50\n", ["007", "1.50"]),
@@ -56,7 +58,53 @@ def test_a_compressed_file_is_read_as_what_it_holds(tmp_path):
     assert common.load_file(tmp_path / "rows.jsonl.gz")[:] == {"text": ["oak"]}
 
 
-def test_a_csv_with_unquoted_commas_is_refused(tmp_path):
-    (tmp_path / "rows.csv").write_text("text\noak, elm\n")
-    with pytest.raises(SystemExit, match="double quotes"):
-        common.load_file(tmp_path / "rows.csv")
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("commas.csv", b"text\noak, elm\n", "more cells than its header.*double quotes"),
+        ("semicolons.csv", b"id;text\n1;oak\n2;elm, ash\n", "not semicolons"),
+        ("title.csv", b"Trees\ntext\noak\n", r"no column 'text', only \['Trees'\].*header on line 1"),
+        ("other.jsonl", b'{"body": "oak"}\n', r"no column 'text', only \['body'\]"),
+        ("comment.jsonl", b'# trees\n{"text": "oak"}\n', "one object a line"),
+        ("latin.txt", "café".encode("cp1252"), "must be UTF-8"),
+        ("header.csv", b"text\n", "has no rows"),
+        *((f"empty.{suffix}", b"", "has no rows") for suffix in ("txt", "csv", "jsonl")),
+        ("missing.txt", None, "is not a file"),
+    ],
+)
+def test_a_file_that_cannot_be_read_gets_its_cause(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        common.load_file(tmp_path / name)
+
+
+def test_every_text_column_of_a_table_stays_text(tmp_path):
+    (tmp_path / "rows.csv").write_text("context,response\nWho?,007\n")
+    assert common.load_file(tmp_path / "rows.csv", "context", "response")[0]["response"] == "007"
+
+
+def test_an_empty_cell_is_no_class(tmp_path):
+    (tmp_path / "rows.csv").write_text("text,label\noak,1\nelm,\nash,0\n")
+    with pytest.raises(SystemExit, match="empty cells"):
+        run_example("train_bigbird", "--task", "classify", "--data", tmp_path / "rows.csv")
+
+
+def test_a_model_that_cannot_be_loaded_is_named(tmp_path):
+    with pytest.raises(SystemExit, match=r"can't load .*nowhere.*Check the name"):
+        run_example("train_causal", "--model", tmp_path / "nowhere")
+
+
+def test_only_hfcollates_own_refusals_lose_their_traceback():
+    with pytest.raises(SystemExit, match="length must be"):
+        common.run(lambda: run_example("train_causal", "--length", 0))
+    with pytest.raises(ValueError, match="invalid literal"):
+        common.run(lambda: int("oak"))
+
+
+@pytest.mark.parametrize("name", ["rows.CSV", "rows.ndjson"])
+def test_the_ray_example_never_reads_a_table_as_text(tmp_path, capsys, name):
+    (tmp_path / name).write_text("text\noak\n")
+    with pytest.raises(SystemExit):
+        importlib.import_module("prepare_ray").main([str(tmp_path / name), "--out", str(tmp_path / "out")])
+    assert "would be read as plain text" in capsys.readouterr().err
