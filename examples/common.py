@@ -53,7 +53,7 @@ def pretrained(auto_class, name, **options):
         sys.exit(f"{auto_class.__name__} can't load {name!r}. Check the name, and the kind of model. {cause}")
 
 
-def load_file(path, column="text", *others):
+def load_file(path, column="text", *others, required=True):
     """Read a file with `load_dataset`, with the arguments that keep the text of these columns as it was written."""
     columns = [column, *filter(None, others)]
     if not Path(path).is_file():
@@ -78,7 +78,7 @@ def load_file(path, column="text", *others):
         sys.exit(f"Can't read {path}. {form} The reader said: {cause}")
     if builder == "csv" and "__index_level_0__" in rows.column_names:  # pandas took the extra cells for an index
         sys.exit(f"The rows of {path} have more cells than its header. {form}")
-    if missing := [name for name in columns if name not in rows.column_names]:
+    if required and (missing := [name for name in columns if name not in rows.column_names]):
         sys.exit(f"{path} has no column {missing[0]!r}, only {rows.column_names}. Name yours (see --help). {form}")
     return rows
 

@@ -26,7 +26,8 @@ def main(argv=None):
     args = parser.parse_args(argv)
     set_seed(0)
 
-    chats = common.load_file(args.data, args.column) if args.data else sums_in_words()
+    # TokenizeChat also finds ShareGPT's column, `conversations`.
+    chats = common.load_file(args.data, args.column, required=False) if args.data else sums_in_words()
     tok = common.pretrained(AutoTokenizer, args.model)
     rows = hc.apply(chats, hc.TokenizeChat(tok, args.column, max_length=args.length), hc.Pack(tok, args.length))
 
