@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
 
+import transformers
+
 ROUTES = frozenset({"positions", "mask", "prefix", "flash", "boundaries"})
 DENSE_ROUTES = frozenset({"mask", "prefix"})
 POOLED_HEADS = ("SequenceClassification", "QuestionAnswering", "MultipleChoice", "NextSentence", "DoubleHeads")
@@ -57,9 +59,18 @@ class Packing:
 
 
 @functools.cache
+def _table_lines() -> list[str]:
+    return resources.files(__package__).joinpath("architectures.txt").read_text(encoding="utf-8").splitlines()
+
+
+def table_is_current() -> bool:
+    """Whether the table was measured on the installed transformers."""
+    return f" for transformers {transformers.__version__}. " in _table_lines()[0]
+
+
+@functools.cache
 def table() -> dict[str, frozenset[str]]:
-    text = resources.files(__package__).joinpath("architectures.txt").read_text(encoding="utf-8")
-    lines = (line.split() for line in text.splitlines() if not line.startswith("#"))
+    lines = (line.split() for line in _table_lines() if not line.startswith("#"))
     return {name: frozenset(traits) for name, *traits in lines}
 
 

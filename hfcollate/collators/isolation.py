@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hfcollate.collators.architectures import Packing
+from hfcollate.collators.architectures import Packing, table_is_current
 from hfcollate.collators.model_facts import ModelFacts
 from hfcollate.collators.patterns import Runs
 from hfcollate.ragged import Ragged
@@ -134,6 +134,8 @@ def _route(model: ModelFacts, isolate: str | None, need: str | None, unpacked: b
         route, proof = "mask", "prefix" if need == "prefix" else "mask"
     elif flash:
         route = proof = "flash"
+    elif not isolate and "mask" in packing.routes and not table_is_current():
+        route = proof = "mask"  # which models read positions has changed in a patch release, and nothing would show it
     else:
         route = proof = isolate or next((way for way in ("positions", "boundaries") if way in packing.routes), "mask")
 
