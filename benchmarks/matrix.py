@@ -184,9 +184,9 @@ def step_rows(case, what, texts, rearrange=None):
         ds = rearrange(stored) if rearrange else stored
         if len(ds) > 1:  # loads the kernels
             hc.apply(head(ds, min(1, 3000 / len(ds))), case.make())
-        theirs = cold(case.peer, ds, 3) if small else scaled_peer_time(case.peer, ds)
+        theirs = cold(case.peer, ds, 5) if small else scaled_peer_time(case.peer, ds)
         ours = {
-            way: cold(lambda ds, run=run: run(ds, case.make()), ds, 3 if small else 1)
+            way: cold(lambda ds, run=run: run(ds, case.make()), ds, 5 if small else 2)
             for way, run in INTERFACES.items()
         }
     return case.name, what, theirs, ours

@@ -99,9 +99,10 @@ class Rows:
                 f"make this one text: load it with features=Features({{{name!r}: Value('string')}}), which keeps "
                 "a cell such as 007 as it was written."
             )
-        if column.type != pa.string() or (isinstance(column, pa.ChunkedArray) and column.num_chunks > 1):
-            column = column.cast(pa.large_string())  # its offsets can't overflow when chunks are joined
-        texts = one_chunk(column)
+        try:
+            texts = one_chunk(column if column.type == pa.string() else column.cast(pa.large_string()))
+        except (pa.ArrowInvalid, pa.ArrowCapacityError):  # over 2 GiB, which `string` can't address
+            texts = one_chunk(column.cast(pa.large_string()))
         limits.require_short_texts(self, name, texts, user)
         return texts
 

@@ -116,7 +116,7 @@ class TokenizerSnapshot:
     @functools.cached_property
     def digest(self) -> str:
         """Names the vocabulary, for caches of engines and tables."""
-        return hashlib.sha256(self.pickled or (self.json or "").encode()).hexdigest()
+        return _digest(self.pickled or self.json or "")
 
     def backend(self, split_special_tokens: bool = False) -> tokenizers.Tokenizer:
         """The oracle: a `tokenizers.Tokenizer` for `json`. Ask anew for each use, and never change it.
@@ -168,6 +168,11 @@ def _load_model(definition: str) -> Any:
     model = json.loads(alone)["model"]
     options = {name: model[name] for name in ("unk_id", "byte_fallback", *_SAMPLING) if name in model}
     return tokenizers.models.Unigram([(piece, score) for piece, score in model["vocab"]], **options)
+
+
+@functools.lru_cache(maxsize=4)
+def _digest(definition: str | bytes) -> str:
+    return hashlib.sha256(definition.encode() if isinstance(definition, str) else definition).hexdigest()
 
 
 def _require_tokenizer(tok: Any) -> None:

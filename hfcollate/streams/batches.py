@@ -97,6 +97,8 @@ def _arrow_pieces(source: Source, features: Features | None) -> Iterator[pa.Tabl
     tables: list[pa.Table] = []
     rows = size = 0
     for _, table in source.iter_arrow():
+        if table.num_columns and table.column(0).num_chunks == len(table) > 1:  # a shuffled dataset's: a chunk a row
+            table = table.combine_chunks()
         if len(table):
             tables.append(table)
             rows, size = rows + len(table), size + table.nbytes
