@@ -176,7 +176,7 @@ class Ragged:
         return Ragged.from_lengths(self.values[wanted], self.with_values(wanted).sums())
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Layout:
     """New rows, each made of ranges of a flat source. One layout serves every per-token column.
 
@@ -216,18 +216,15 @@ class Layout:
         if self._is_whole(len(source)):
             return Ragged(source, self.offsets)
         shape = source.shape[1:]
-        extra = np.asarray(inserted, source.dtype)
-        if extra.ndim < source.ndim:  # one number fills a token's whole vector
-            extra = np.repeat(extra, math.prod(shape))
+        extra = _NO_BYTES
+        if len(inserted):
+            values = np.asarray(inserted, source.dtype)
+            # One number fills a token's whole vector.
+            extra = _bytes_of(np.repeat(values, math.prod(shape)) if values.ndim < source.ndim else values)
         out = np.empty((self.offsets[-1], *shape), source.dtype)
-        _copy_ranges(
-            frozen(source).reshape(-1).view(np.uint8),
-            frozen(extra).reshape(-1).view(np.uint8),
-            frozen(self.starts, np.int64),
-            frozen(self.lengths, np.int64),
-            source.itemsize * math.prod(shape),
-            out.reshape(-1).view(np.uint8),
-        )
+        starts, lengths = frozen(self.starts, np.int64), frozen(self.lengths, np.int64)
+        width = source.itemsize * math.prod(shape)
+        _copy_ranges(_bytes_of(source), extra, starts, lengths, width, out.ravel().view(np.uint8))
         return Ragged(out, self.offsets)
 
     def _is_whole(self, size: int) -> bool:
@@ -235,6 +232,15 @@ class Layout:
         if self.offsets[-1] != size:
             return False
         return bool(((self.starts == offsets_of(self.lengths)[:-1]) | (self.lengths == 0)).all())
+
+
+def _bytes_of(values: np.ndarray) -> np.ndarray:
+    view = values.ravel().view(np.uint8)
+    view.setflags(write=False)
+    return view
+
+
+_NO_BYTES = _bytes_of(np.empty(0))
 
 
 @kernel

@@ -106,7 +106,7 @@ class Reader:
 
 def _take(batches: list[pa.RecordBatch], batch_of: np.ndarray, within: np.ndarray) -> dict[str, pa.ChunkedArray]:
     if len(batches) == 1:
-        table = batches[0].take(within)
+        table = batches[0].take(pa.array(within))
     elif len(within) <= max(128, len(batches)):
         places = zip(batch_of.tolist(), within.tolist(), strict=True)
         table = pa.Table.from_batches([batches[batch].slice(row, 1) for batch, row in places])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,8 @@ import numpy as np
 
 from hfcollate import columns
 from hfcollate.rows import Rows
+
+_ROWS, _INDEX = operator.attrgetter("rows"), operator.attrgetter("index")
 
 
 class RowView(Mapping[str, Any]):
@@ -51,12 +55,13 @@ def views_of(rows: Rows) -> list[RowView]:
 
 def rows_behind(features: Sequence[Any]) -> Rows | None:
     """The rows that `features` stand for, if all of them are views."""
-    runs: list[tuple[Rows, list[int]]] = []
-    for view in features:
-        if type(view) is not RowView:
-            return None
-        if not runs or view.rows is not runs[-1][0]:
-            runs.append((view.rows, []))
-        runs[-1][1].append(view.index)
-    parts = [rows if places == list(range(len(rows))) else rows.take(np.array(places)) for rows, places in runs]
+    if set(map(type, features)) != {RowView}:
+        return None
+    parts = []
+    for _, run in itertools.groupby(features, _ROWS):
+        views = list(run)
+        rows, places = views[0].rows, list(map(_INDEX, views))
+        parts.append(rows if places == list(range(len(rows))) else rows.take(np.array(places)))
+    if len(parts) == 1:
+        return parts[0]
     return Rows.concatenate(parts) if all(part.names == parts[0].names for part in parts) else None

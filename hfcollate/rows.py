@@ -14,7 +14,7 @@ from hfcollate.columns import FILLS, NO_TARGET, Column
 from hfcollate.ragged import Layout, Ragged, one_chunk
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Rows:
     """Columns, sorted by what a value belongs to. Treat it as frozen: methods return new rows.
 

@@ -32,7 +32,7 @@ class ScatteredLists:
         """Row `rows[i]` of chunk `chunks[i]`, for each `i`. The caller has checked that they exist."""
         places = self._offsets.starts[chunks] + rows
         starts = self._offsets.memory[places]
-        lengths = self._offsets.memory[places + 1] - starts
+        lengths = self._offsets.memory[1:][places] - starts
         return Layout(self._values.starts[chunks] + starts, lengths, offsets_of(lengths)).gather(self._values.memory)
 
 
