@@ -1,7 +1,10 @@
 """Shared by the tests and the doctests."""
 
+import os
+
 import datasets
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 from support import plain_tokenizer
 
@@ -10,6 +13,10 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 datasets.disable_progress_bars()
+
+# The models are tiny, and torch's threads would only spin against those of the other test processes.
+torch.set_num_threads(1)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)
