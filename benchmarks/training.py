@@ -54,7 +54,7 @@ def main():
 
     transformers.set_seed(0)
     sizes = {"hidden_size": args.width, "intermediate_size": 4 * args.width, "num_hidden_layers": args.layers}
-    config = transformers.LlamaConfig(len(tok), num_attention_heads=args.width // 64, **sizes)
+    config = transformers.LlamaConfig(vocab_size=len(tok), num_attention_heads=args.width // 64, **sizes)
     model = transformers.LlamaForCausalLM(config)
     stock = transformers.DataCollatorForLanguageModeling(tok, mlm=False)
     ours = hc.DataCollatorForCausalLM(tok, model=model)
