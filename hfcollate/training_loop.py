@@ -25,6 +25,7 @@ class _Loop(NamedTuple):
     loader: Any = None  # the loader, prepared by accelerate, that is fetching a batch right now
     training: bool = False  # whether it is `Trainer`'s for training; in a loop of the user's own both are false
     evaluating: bool = False
+    trainer: Any = None
 
 
 class Epoch:
@@ -90,6 +91,13 @@ def in_training() -> bool:
     return _running_loop().training or _REHEARSED.get() == "training"
 
 
+def stored_training_columns() -> list[str]:
+    """While `Trainer` fetches a batch to train on, its dataset's columns before it removed any."""
+    loop = _running_loop()
+    dataset = getattr(loop.trainer, "train_dataset", None) if loop.training else None
+    return getattr(dataset, "column_names", None) or []
+
+
 def under_dispatcher() -> bool:
     """Whether accelerate will slice each tensor of the batch along its first axis, as it does for streams."""
     return type(_running_loop().loader).__name__ == "DataLoaderDispatcher"
@@ -114,7 +122,7 @@ def _running_loop() -> _Loop:
         frame = frame.f_back
     if frame is not None:
         evaluating = frame.f_code.co_name == "evaluation_loop"
-        return _Loop(loader, not evaluating, evaluating)
+        return _Loop(loader, not evaluating, evaluating, frame.f_locals.get("self"))
     # Someone else reads it. `Trainer` seeds the workers of its training loader only.
     seeder = getattr(loader.worker_init_fn, "func", None)
     return _Loop(loader, training=getattr(seeder, "__module__", None) == "transformers.trainer_utils")

@@ -159,7 +159,9 @@ def test_packing_is_not_hidden_from_the_collator_by_a_model_without_a_mask(tmp_p
     collator = hc.DataCollatorForCausalLM(PLAIN, model=model)
     arguments = TrainingArguments(tmp_path, dataloader_pin_memory=False)
     with pytest.raises(ValueError, match=r"live\(ds\)"):
-        Trainer(model, arguments, collator, rows).train()
+        Trainer(model, arguments, collator).evaluate(rows)
+    with pytest.raises(ValueError, match=r"live\(ds\)"):
+        Trainer(model, arguments, hc.DataCollatorForCausalLM(PLAIN), rows).train()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch
 from datasets import Dataset
 from support import load_tokenizer, plain_tokenizer, run
 from tiny_models import tiny_model
+from transformers import Trainer, TrainingArguments
 
 import hfcollate as hc
 
@@ -93,3 +94,14 @@ def test_tokenizing_again_keeps_labels_that_were_not_the_old_tokens():
 def test_a_tokenizers_endless_model_max_length_is_no_limit():
     tok = load_tokenizer("gpt2")
     assert run(hc.Tokenize(tok, max_length=int(1e30)), text=["oak"])["input_ids"] == [tok("oak").input_ids]
+
+
+@pytest.mark.parametrize("column", [{"seq_lengths": [[2, 2]]}, {"completion_mask": [[0, 0, 1, 1]]}])
+def test_training_is_refused_when_trainer_removed_a_column_that_matters(tmp_path, column):
+    model, rows = tiny_model("gpt2"), Dataset.from_dict({"input_ids": [[5, 6, 7, 8]]} | column)
+    collator = hc.DataCollatorForCausalLM(PLAIN, model=model)
+    arguments = TrainingArguments(tmp_path, max_steps=1, save_strategy="no", dataloader_pin_memory=False)
+    with pytest.raises(ValueError, match=rf"removed the column '{next(iter(column))}'.*live\(ds\)"):
+        Trainer(model, arguments, collator, rows).train()
+    for remedy in (hc.live, hc.apply):
+        assert Trainer(model, arguments, collator, remedy(rows)).train().global_step == 1

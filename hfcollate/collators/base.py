@@ -13,11 +13,11 @@ from hfcollate.collators import padding, reading, tensors
 from hfcollate.collators.dispatch import Dispatch
 from hfcollate.collators.isolation import check_isolate, isolating_inputs
 from hfcollate.collators.model_facts import ModelFacts
+from hfcollate.collators.removed_columns import require_needed_columns
 from hfcollate.columns import CLASS_COLUMNS, FILLS, ID_COLUMNS, NO_TARGET
 from hfcollate.options import MAX_LENGTH, TokenizerFirst, as_names, require_choice, require_flags, require_int
 from hfcollate.ragged import Ragged, count_up
 from hfcollate.row_format import with_restarts_as_documents
-from hfcollate.row_view import RowView
 from hfcollate.rows import Rows
 from hfcollate.tally import Tally
 from hfcollate.tokenizer import TokenizerSnapshot
@@ -256,8 +256,7 @@ class Collator(DataCollatorMixin, TokenizerFirst):
     def _arrays(self, features: Any) -> Batch:
         rows = reading.read_features(features, self.name).with_token_columns(self.token_columns, self.name)
         rows = with_restarts_as_documents(rows)
-        if self.model is not None and "attention_mask" not in self.model.inputs:
-            self._require_visible_boundaries(features, rows, self.model)
+        require_needed_columns(features, rows, self.model, self.isolate == "none", self.name)
         self._dispatch.require_whole_stream()
         batch = self.collate(rows)
         if "cu_seq_lens_q" in batch:
@@ -296,14 +295,6 @@ class Collator(DataCollatorMixin, TokenizerFirst):
                 f"{rows.name_row(lengths.row_of(longest)).capitalize()} has a document of "
                 f"{lengths.values[longest]:,} tokens, and the model has {most:,} positions. Cut rows first, with "
                 f"Window(tokenizer, {most}) or Tokenize's max_length."
-            )
-
-    def _require_visible_boundaries(self, features: Any, rows: Rows, model: ModelFacts) -> None:
-        filtered = under_trainer() and isinstance(features, list) and not isinstance(features[0], RowView)
-        if filtered and self.isolate != "none" and "input_ids" in rows.tokens and not rows.documents:
-            raise ValueError(
-                f"{model.name} takes no attention_mask, so Trainer removes the column that tells {self.name} whether "
-                'rows are packed. Pass the dataset as live(ds), or, if its rows are not packed, pass isolate="none".'
             )
 
     def _decoder_inputs(self, batch: Batch, model: ModelFacts) -> Batch:

@@ -1,0 +1,30 @@
+"""`Trainer` removes each column that the model's `forward` doesn't name. Some of those can't be done without."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hfcollate.collators.model_facts import ModelFacts
+from hfcollate.columns import TARGET_MASKS
+from hfcollate.rows import Rows
+from hfcollate.training_loop import stored_training_columns, under_trainer
+
+
+def require_needed_columns(features: Any, rows: Rows, model: ModelFacts | None, may_mix: bool, user: str) -> None:
+    """Refuse rows that have lost, or may have lost, their documents' boundaries or the mask of their targets."""
+    if not (isinstance(features, list) and isinstance(features[0], dict) and "input_ids" in rows.tokens):
+        return
+    needs_boundaries = not may_mix and not rows.documents
+    needed = [*(["seq_lengths"] if needs_boundaries else []), *([] if "labels" in rows.tokens else TARGET_MASKS)]
+    for name in stored_training_columns():
+        if name in needed and name not in features[0]:
+            harm = "packed documents would see each other" if name == "seq_lengths" else "prompts would be trained on"
+            raise ValueError(
+                f"Trainer removed the column {name!r} before {user} could read it, so {harm}. "
+                "Pass the dataset as live(ds)."
+            )
+    if needs_boundaries and model is not None and "attention_mask" not in model.inputs and under_trainer():
+        raise ValueError(
+            f"{model.name} takes no attention_mask, so Trainer removes the column that tells {user} whether "
+            'rows are packed. Pass the dataset as live(ds), or, if its rows are not packed, pass isolate="none".'
+        )
