@@ -23,7 +23,8 @@ from hfcollate.tally import Tally
 logger = logging.getLogger("hfcollate")
 
 # Steps that give a row for each row give the same in any batch, and a small one brings the first row sooner.
-ROW_FOR_ROW_BYTES = 2**21
+# Any smaller, and the first would not be enough text to be given to a fast engine.
+ROW_FOR_ROW_BYTES = 2**22
 
 _ROWS_AS_PYTHON = 64  # at a time
 
