@@ -23,3 +23,8 @@ def frozen(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     view = np.ascontiguousarray(array, dtype).view()
     view.setflags(write=False)
     return view
+
+
+def frozen_ids(ids: np.ndarray) -> np.ndarray:
+    """Token ids as uint16 or int32, the two widths that are stored, so that a kernel compiles for no others."""
+    return frozen(ids, np.uint16 if ids.dtype == np.uint16 else np.int32)

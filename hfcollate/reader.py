@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,8 @@ class Reader:
         self.names = ds.column_names if names is None else names
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, (
-            self.ds,
-            self.names,
-            self.source,
-        )  # a mapped dataset pickles as its file names; its batches would not
+        # A mapped dataset pickles as its file names; its batches would not.
+        return Reader, (self.ds, self.names, self.source)
 
     def __len__(self) -> int:
         return len(self.ds)
@@ -55,13 +52,7 @@ class Reader:
 
     def batch_bounds(self, budget: int) -> np.ndarray:
         """Row numbers that part the dataset into batches of about `budget` bytes, however it is stored."""
-        bounds, rows_before, bytes_before, last_batch = [], 0, 0, -1
-        for sizes in self._row_sizes():
-            totals = bytes_before + offsets_of(sizes)
-            batch = totals[:-1] // budget
-            bounds.append(rows_before + np.flatnonzero(np.diff(batch, prepend=last_batch)))
-            rows_before, bytes_before, last_batch = rows_before + len(sizes), totals[-1], batch[-1]
-        return np.concatenate([*bounds, [len(self)]]).astype(np.int64)
+        return bounds_by_bytes(self._row_sizes(), budget)
 
     def _row_sizes(self) -> Iterator[np.ndarray]:
         stored = (row_sizes(batch) for batch in self._batches)
@@ -118,6 +109,17 @@ def _take(batches: list[pa.RecordBatch], batch_of: np.ndarray, within: np.ndarra
         table = pa.Table.from_batches([batches[batch_of[group[0]]].take(within[group]) for group in groups])
         table = table.take(restore)
     return dict(zip(table.column_names, table.columns, strict=True))
+
+
+def bounds_by_bytes(blocks: Iterable[np.ndarray], budget: int) -> np.ndarray:
+    """Where each batch starts, and then the number of rows. The rows' sizes come in blocks that aren't empty."""
+    bounds, rows_before, bytes_before, last_batch = [], 0, 0, -1
+    for sizes in blocks:
+        totals = bytes_before + offsets_of(sizes)
+        batch = totals[:-1] // budget
+        bounds.append(rows_before + np.flatnonzero(np.diff(batch, prepend=last_batch)))
+        rows_before, bytes_before, last_batch = rows_before + len(sizes), totals[-1], batch[-1]
+    return np.concatenate([*bounds, [rows_before]]).astype(np.int64)
 
 
 def row_sizes(batch: pa.RecordBatch) -> np.ndarray:

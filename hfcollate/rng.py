@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hfcollate.jit import frozen, kernel
+from hfcollate.jit import frozen, frozen_ids, kernel
 from hfcollate.ragged import Ragged
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -77,6 +77,6 @@ def _hash_rows(key: np.uint64, values: np.ndarray, offsets: np.ndarray, out: np.
 def row_keys(key: np.uint64, ids: Ragged) -> np.ndarray:
     """A key for each row that depends only on `key` and the row's tokens, not on their dtype."""
     out = np.empty(len(ids), np.uint64)
-    values = frozen(ids.values, np.uint16 if ids.values.dtype == np.uint16 else np.int32)
+    values = frozen_ids(ids.values)
     _hash_rows(key, values, frozen(ids.offsets), out)
     return out

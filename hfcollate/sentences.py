@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from hfcollate.jit import frozen, kernel
+from hfcollate.jit import frozen, frozen_ids, kernel
 from hfcollate.ragged import Ragged
 from hfcollate.tokenizer import TokenizerSnapshot
 from hfcollate.words import per_vocabulary, vocabulary_source
@@ -33,7 +33,7 @@ def boundaries(tok: TokenizerSnapshot, ids: Ragged, word_starts: np.ndarray) -> 
     """For each of `ids.values`: SENTENCE if one starts there after another, else WORD or INSIDE_WORD."""
     levels = word_starts.astype(np.uint8)
     traits, records_spaces = _traits(tok)
-    values = frozen(ids.values, np.uint16 if ids.values.dtype == np.uint16 else np.int32)
+    values = frozen_ids(ids.values)
     _mark_sentences(values, frozen(ids.offsets), traits, records_spaces, levels)
     return levels
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from tokenizers import pre_tokenizers
 
-from hfcollate.jit import frozen, kernel
+from hfcollate.jit import frozen, frozen_ids, kernel
 from hfcollate.ragged import Ragged
 from hfcollate.tokenizer import TokenizerSnapshot
 
@@ -70,7 +70,7 @@ def word_starts(tok: TokenizerSnapshot, ids: Ragged, word_ids: Ragged | None = N
         starts[ids.starts[ids.lengths > 0]] = True
         return starts
     table = word_table(tok)
-    values = frozen(ids.values, np.uint16 if ids.values.dtype == np.uint16 else np.int32)
+    values = frozen_ids(ids.values)
     _look_up(values, frozen(ids.offsets), table.heads, table.tails, table.rule, starts)
     return starts
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from hfcollate.streams.batches import parts_of
 from hfcollate.training_loop import fetching_loader, under_dispatcher
 
 _NO_DISPATCH = 'TrainingArguments(accelerator_config={"dispatch_batches": False})'
@@ -92,8 +93,7 @@ def _longest_row(source: Any) -> int | None:
     """The limit of the last step that has one, in a stream's chain of iterables."""
     if limit := _last_limit(getattr(source, "steps", ())):
         return limit
-    parts = [source.ex_iterable] if hasattr(source, "ex_iterable") else getattr(source, "ex_iterables", ())
-    limits = [_longest_row(part) or 0 for part in parts]
+    limits = [_longest_row(part) or 0 for part in parts_of(source)]
     return max(limits) if limits and all(limits) else None
 
 

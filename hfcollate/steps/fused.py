@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 
 from hfcollate import reader
-from hfcollate.ragged import offsets_of
 from hfcollate.row_format import read_table, write_table
 from hfcollate.rows import Rows
 from hfcollate.steps.base import Context, Step, require_steps, run_steps
@@ -83,6 +82,5 @@ class Fused(Step):
 
 
 def _bounds(table: pa.Table) -> list[int]:
-    sizes = np.concatenate([np.zeros(0, np.int64), *map(reader.row_sizes, table.to_batches())])
-    starts = np.flatnonzero(np.diff(offsets_of(sizes)[:-1] // reader.BATCH_BYTES, prepend=-1))
-    return [*starts.tolist(), len(table)]
+    sizes = (reader.row_sizes(batch) for batch in table.to_batches() if len(batch))
+    return reader.bounds_by_bytes(sizes, reader.BATCH_BYTES).tolist()

@@ -53,7 +53,7 @@ def read_batches(
         yield place, _joined(waiting)
 
 
-def _parts_of(source: Source) -> list[Source]:
+def parts_of(source: Source) -> list[Source]:
     """The iterables that `source` reads from."""
     return [source.ex_iterable] if hasattr(source, "ex_iterable") else list(getattr(source, "ex_iterables", ()))
 
@@ -88,7 +88,7 @@ def _has_exact_state(source: Source) -> bool:
     """A shuffle's state leaves out the rows in its buffer. Such a source is read again from its start instead."""
     if isinstance(source, BufferShuffledExamplesIterable):
         return False
-    return getattr(source, "resumes_exactly", False) or all(map(_has_exact_state, _parts_of(source)))
+    return getattr(source, "resumes_exactly", False) or all(map(_has_exact_state, parts_of(source)))
 
 
 def _arrow_pieces(source: Source, features: Features | None) -> Iterator[pa.Table]:
